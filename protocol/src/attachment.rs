@@ -1,0 +1,142 @@
+//! The vocabulary of attaching: modes, tickets, positions, preferences and endings.
+
+use std::{collections::BTreeMap, fmt};
+
+use bytes::Bytes;
+
+use crate::{AttachmentNumber, Error, ErrorKind, MessageId, limits::MAX_OPTIONS_BYTES};
+
+/// What an attach does about a subscription that is missing, or held by somebody else.
+///
+/// | Mode | Missing | Free | Held by another | Held by `Admin` | Resumes by itself |
+/// |---|---|---|---|---|---|
+/// | `Create` | creates | exists | exists | exists | yes |
+/// | `Attach` | not found | attaches | busy | busy | yes |
+/// | `CreateOrAttach` | creates | attaches | busy | busy | yes |
+/// | `CreateOrAttachOrKill` | creates | attaches | kills the holder | busy | never |
+/// | `Admin` | not found | attaches | suspends the holder | busy | never |
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Only makes a new subscription.
+    Create,
+    /// Only attaches to an existing one that is free.
+    Attach,
+    /// Makes the subscription if need be, and attaches if it is free.
+    #[default]
+    CreateOrAttach,
+    /// Takes the subscription over at once, whatever has become of its holder's connection.
+    CreateOrAttachOrKill,
+    /// Borrows the subscription. Nobody can displace it, and the holder resumes afterwards.
+    Admin,
+}
+
+/// Where a new subscription, or a reader, starts. The position is inclusive.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// At the oldest message that the topic keeps.
+    #[default]
+    Earliest,
+    /// At the next message to be published.
+    Latest,
+    /// At this message, which may be yet to come.
+    Id(MessageId),
+}
+
+/// What a holder knows of its subscription. It lets the owner refuse a request that was delayed,
+/// or that comes from a holder who has been replaced, without consulting a clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Ticket {
+    /// The subscription's latest number, as far as the holder knows.
+    pub latest: AttachmentNumber,
+    /// When resuming, the number of this holder's first attachment.
+    pub first: Option<AttachmentNumber>,
+}
+
+impl Ticket {
+    /// A ticket that resumes if `first` is given.
+    pub fn new(latest: AttachmentNumber, first: Option<AttachmentNumber>) -> Self {
+        Self { latest, first }
+    }
+}
+
+/// A message, and the attachment that delivered it. An ack is judged by that attachment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// The message.
+    pub id: MessageId,
+    /// The attachment that delivered it.
+    pub number: AttachmentNumber,
+}
+
+/// Settings stored with a subscription. An attach replaces those it gives and keeps the rest.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Preferences {
+    /// Deliver only the newest this many messages of a backlog. Zero is no bound.
+    pub bound: Option<u32>,
+    /// Pause delivery while this many messages are unacknowledged. Zero is no window.
+    pub window: Option<u32>,
+    /// The application's own settings, which the hub only stores.
+    pub options: BTreeMap<String, Bytes>,
+}
+
+impl Preferences {
+    /// These preferences with `newer` laid over them.
+    ///
+    /// # Errors
+    /// [`ErrorKind::TooLarge`] if the options would exceed their limit of 16 KiB.
+    pub fn merged(&self, newer: &Self) -> Result<Self, Error> {
+        let mut options = self.options.clone();
+        options.extend(newer.options.clone());
+        let bytes: usize = options.iter().map(|(key, value)| key.len() + value.len()).sum();
+        if bytes > MAX_OPTIONS_BYTES {
+            let why = format!("the options have {bytes} bytes; the limit is {MAX_OPTIONS_BYTES}");
+            return Err(Error::new(ErrorKind::TooLarge, why));
+        }
+        let (bound, window) = (newer.bound.or(self.bound), newer.window.or(self.window));
+        Ok(Self { bound, window, options })
+    }
+}
+
+/// Why an attachment ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EndReason {
+    /// Another holder took the subscription over. Final.
+    Killed,
+    /// The subscription or its topic was deleted. Final.
+    Deleted,
+    /// The next message fails its checksum in the hub's storage. Final.
+    Damaged,
+    /// A connection on the way to the owner was lost.
+    Disconnected,
+    /// The topic is changing owner.
+    Moved,
+    /// The hub or the proxy is stopping.
+    ShuttingDown,
+    /// An administrator has borrowed the subscription.
+    Suspended,
+    /// A seek moved the cursor.
+    Repositioned,
+    /// The attachment's token expired.
+    Expired,
+}
+
+impl fmt::Display for EndReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Killed => "killed",
+            Self::Deleted => "deleted",
+            Self::Damaged => "damaged",
+            Self::Disconnected => "disconnected",
+            Self::Moved => "moved",
+            Self::ShuttingDown => "shutting down",
+            Self::Suspended => "suspended",
+            Self::Repositioned => "repositioned",
+            Self::Expired => "expired",
+        })
+    }
+}

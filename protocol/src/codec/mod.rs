@@ -1,0 +1,15 @@
+//! Frames on a byte stream: a four-byte big-endian length, then one protobuf message.
+
+mod read;
+mod write;
+
+pub use read::{FrameDecoder, FrameError, FrameReader};
+use tokio::io::{AsyncRead, AsyncWrite};
+pub use write::WriteBuffer;
+
+const PREFIX_BYTES: usize = 4;
+
+/// A byte stream that frames can travel on: TCP, TLS, or a simulated network.
+pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Transport for T {}

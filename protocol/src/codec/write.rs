@@ -1,0 +1,88 @@
+//! Gathers outgoing frames, so that whatever is waiting leaves in one system call.
+
+use std::{
+    collections::VecDeque,
+    io::{self, IoSlice},
+};
+
+use bytes::{Buf, BufMut, Bytes};
+use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint, key_len};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+
+use super::PREFIX_BYTES;
+
+/// The field number of `records`, in requests and responses alike.
+const RECORDS_FIELD: u32 = 200;
+
+/// Below this, copying records costs less than another slice in a vectored write.
+const MIN_UNCOPIED_BYTES: usize = 4 << 10;
+
+const MAX_SLICES_PER_WRITE: usize = 64;
+
+/// Encoded frames that have yet to be written.
+#[derive(Debug, Default)]
+pub struct WriteBuffer {
+    pieces: VecDeque<Bytes>,
+    tail: Vec<u8>,
+    len: usize,
+}
+
+impl WriteBuffer {
+    /// Appends a frame of `message`, with `records` as its last field.
+    pub fn push(&mut self, message: &impl prost::Message, records: Option<&Bytes>) {
+        let head = message.encoded_len()
+            + records.map_or(0, |r| key_len(RECORDS_FIELD) + encoded_len_varint(r.len() as u64));
+        let length = head + records.map_or(0, Bytes::len);
+        self.len += PREFIX_BYTES + length;
+        self.tail.reserve(PREFIX_BYTES + head);
+        self.tail.put_u32(length as u32);
+        message.encode_raw(&mut self.tail);
+
+        let Some(records) = records else { return };
+        encode_key(RECORDS_FIELD, WireType::LengthDelimited, &mut self.tail);
+        encode_varint(records.len() as u64, &mut self.tail);
+        if records.len() < MIN_UNCOPIED_BYTES {
+            self.tail.extend_from_slice(records);
+        } else {
+            self.pieces.push_back(std::mem::take(&mut self.tail).into());
+            self.pieces.push_back(records.clone());
+        }
+    }
+
+    /// How many bytes are waiting.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether nothing is waiting.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Writes everything and flushes. If the future is dropped, the stream is left inside a frame
+    /// and must be closed.
+    pub async fn write_to(mut self, writer: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        while !self.pieces.is_empty() {
+            if !self.tail.is_empty() {
+                self.pieces.push_back(std::mem::take(&mut self.tail).into());
+            }
+            let slices = self.pieces.iter().take(MAX_SLICES_PER_WRITE).map(|p| IoSlice::new(p));
+            match writer.write_vectored(&slices.collect::<Vec<_>>()).await? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                written => self.discard(written),
+            }
+        }
+        writer.write_all(&self.tail).await?;
+        writer.flush().await
+    }
+
+    fn discard(&mut self, mut written: usize) {
+        while let Some(first) = self.pieces.front_mut() {
+            if first.len() > written {
+                return first.advance(written);
+            }
+            written -= first.len();
+            self.pieces.pop_front();
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! The one error type that travels from hub to proxy to application.
+
+use std::{error::Error as StdError, fmt, sync::Arc};
+
+use crate::{AttachmentNumber, Topic};
+
+/// What went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A name, a setting or the request itself is ill-formed.
+    Invalid,
+    /// The message or the preferences exceed their size limit.
+    TooLarge,
+    /// The server does not offer what was asked for.
+    Unsupported,
+    /// The subscription exists, and the mode was `Create`.
+    AlreadyExists,
+    /// The subscription does not exist.
+    NotFound,
+    /// Another holder has the subscription, and this mode cannot displace it.
+    Busy,
+    /// A newer holder has attached since, so this one cannot resume.
+    Killed,
+    /// The subscription or its topic has been deleted.
+    Deleted,
+    /// The request belongs to an attachment, or a producer epoch, that has been replaced.
+    Superseded,
+    /// The ticket's number is not current: see [`Error::current_number`].
+    StaleTicket,
+    /// Another hub owns the topic: see [`Error::owner`].
+    NotOwner,
+    /// An earlier message of this producer has not arrived.
+    OutOfOrder,
+    /// The owner does not remember this producer, and so cannot tell a repeat from a new message.
+    UnknownProducer,
+    /// The server has too much work waiting.
+    Overloaded,
+    /// A limit on topics, subscriptions, attachments or producers has been reached.
+    LimitReached,
+    /// The hub's storage is full.
+    StorageFull,
+    /// Stored data fails its checks.
+    Damaged,
+    /// The server cannot serve the topic just now.
+    Unavailable,
+    /// No connection could be made.
+    Unreachable,
+    /// The connection was lost.
+    Disconnected,
+    /// No answer came in time.
+    TimedOut,
+    /// The hubs pointed at each other, or through too many hops.
+    RedirectLoop,
+    /// The peer broke the protocol.
+    Protocol,
+    /// The client has been closed.
+    Closed,
+    /// An application's own layer failed: see [`std::error::Error::source`].
+    Other,
+}
+
+impl ErrorKind {
+    /// Whether the same request may succeed later with nobody's help.
+    pub fn is_transient(self) -> bool {
+        use ErrorKind::*;
+        matches!(
+            self,
+            NotOwner
+                | OutOfOrder
+                | Overloaded
+                | Unavailable
+                | Unreachable
+                | Disconnected
+                | TimedOut
+                | RedirectLoop
+        )
+    }
+}
+
+/// What became of a request that failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// It had no effect: every copy that was sent was refused.
+    NotStored,
+    /// It may have taken effect.
+    Unknown,
+}
+
+/// A failure: its [kind](Self::kind), its [outcome](Self::outcome) and its cause in words.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    outcome: Outcome,
+    message: String,
+    topic: Option<Topic>,
+    current: Option<AttachmentNumber>,
+    owner: Option<String>,
+    source: Option<Arc<dyn StdError + Send + Sync>>,
+}
+
+impl Error {
+    /// A failure that had no effect.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            outcome: Outcome::NotStored,
+            message: message.into(),
+            topic: None,
+            current: None,
+            owner: None,
+            source: None,
+        }))
+    }
+
+    /// A failure after which nobody knows whether the request took effect.
+    pub fn in_doubt(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self::new(kind, message).with_outcome(Outcome::Unknown)
+    }
+
+    /// A redirect to the hub at `owner` (`host:port`).
+    pub fn not_owner(owner: impl Into<String>) -> Self {
+        let owner = owner.into();
+        let mut error = Self::new(ErrorKind::NotOwner, format!("the topic's owner is {owner}"));
+        error.0.owner = Some(owner);
+        error
+    }
+
+    /// The answer to a ticket whose number is not `current`.
+    pub fn stale_ticket(current: AttachmentNumber) -> Self {
+        let mut error = Self::new(ErrorKind::StaleTicket, "the ticket's number is not current");
+        error.0.current = Some(current);
+        error
+    }
+
+    /// Replaces the outcome.
+    #[must_use]
+    pub fn with_outcome(mut self, outcome: Outcome) -> Self {
+        self.0.outcome = outcome;
+        self
+    }
+
+    /// Names the topic concerned.
+    #[must_use]
+    pub fn with_topic(mut self, topic: &Topic) -> Self {
+        self.0.topic = Some(topic.clone());
+        self
+    }
+
+    /// Adds the underlying cause.
+    #[must_use]
+    pub fn with_source(mut self, source: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        self.0.source = Some(source.into().into());
+        self
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Whether the request may have taken effect all the same.
+    pub fn outcome(&self) -> Outcome {
+        self.0.outcome
+    }
+
+    /// The cause in words, without the topic and the outcome that `Display` adds.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The topic concerned.
+    pub fn topic(&self) -> Option<&Topic> {
+        self.0.topic.as_ref()
+    }
+
+    /// With [`ErrorKind::StaleTicket`], the subscription's current number.
+    pub fn current_number(&self) -> Option<AttachmentNumber> {
+        self.0.current
+    }
+
+    /// With [`ErrorKind::NotOwner`], the owner's address.
+    pub fn owner(&self) -> Option<&str> {
+        self.0.owner.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(topic) = self.topic() {
+            write!(f, "topic {topic:?}: ")?;
+        }
+        f.write_str(self.message())?;
+        match self.outcome() {
+            Outcome::NotStored => Ok(()),
+            Outcome::Unknown => f.write_str(" (outcome unknown)"),
+        }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())?;
+        self.source().map_or(Ok(()), |source| write!(f, ": {source}"))
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}

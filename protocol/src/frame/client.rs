@@ -1,0 +1,240 @@
+//! Frames that travel towards a server.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use prost::Message as _;
+
+use super::{
+    REVISION,
+    convert::{millis, mode_from_wire, mode_to_wire},
+    stock::StockRequest,
+};
+use crate::{
+    Ack, Attach, Error, ErrorKind, Handle, HolderId, MessageId, Operation, ProducerId, Publish,
+    Read, Records, Sequence, SubscriberId, Ticket, Topic, Unsubscribe,
+    codec::WriteBuffer,
+    wire::{self, OperationType, pub_sub_request::Extension},
+};
+
+/// What a request has been through on its way to the topic's owner.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Route {
+    /// Asks the hub to take the topic itself if nobody owns it.
+    pub should_claim: bool,
+    /// The hubs that redirected the request.
+    pub tried: Vec<String>,
+}
+
+/// News of one attachment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow {
+    /// The attachment.
+    pub handle: Handle,
+    /// Bytes of credit to add.
+    pub credit: u64,
+    /// The last message acknowledged.
+    pub acked: Option<MessageId>,
+}
+
+/// A frame from a client that speaks the extensions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ClientFrame {
+    /// Offers the extensions, and proposes a heartbeat interval.
+    Hello(Duration),
+    /// Shows that the client is alive.
+    Heartbeat,
+    /// Asks for an operation.
+    Request(Operation, Route),
+    /// Ends an attachment. It is answered unless its transaction id is 0.
+    Detach(Handle),
+    /// Grants credit and acknowledges messages. It is never answered.
+    Flows(Vec<Flow>),
+}
+
+/// A frame as a server understands it.
+#[derive(Debug)]
+pub enum Received {
+    /// A frame of the extensions.
+    Extended(ClientFrame),
+    /// One of Hedwig's own requests.
+    Stock(StockRequest, Route),
+    /// A well-formed frame that asks for something impossible.
+    Refused(Error),
+}
+
+impl ClientFrame {
+    /// Appends the frame to `buffer`.
+    pub fn encode(&self, txn_id: u64, buffer: &mut WriteBuffer) {
+        let operation = OperationType::Extended as i32;
+        let mut request = wire::PubSubRequest { txn_id, operation, ..Default::default() };
+        let mut records = None;
+        request.extension = Some(match self {
+            Self::Hello(heartbeat) => {
+                // A STOP_DELIVERY without a body is the one request that stock hubs and proxies
+                // both refuse without touching a topic or closing the connection.
+                request.operation = OperationType::StopDelivery as i32;
+                Extension::Hello(wire::Hello {
+                    revision: REVISION,
+                    heartbeat_ms: millis(*heartbeat),
+                })
+            }
+            Self::Heartbeat => Extension::Heartbeat(wire::Empty {}),
+            Self::Detach(handle) => Extension::Detach(wire::Detach { handle: handle.0 }),
+            Self::Flows(flows) => {
+                let flow = |flow: &Flow| wire::flows::Flow {
+                    handle: flow.handle.0,
+                    credit: (flow.credit > 0).then_some(flow.credit),
+                    acked_id: flow.acked,
+                };
+                Extension::Flows(wire::Flows { flows: flows.iter().map(flow).collect() })
+            }
+            Self::Request(operation, route) => {
+                request.topic = operation.topic().map(Topic::to_bytes).unwrap_or_default();
+                request.should_claim = route.should_claim.then_some(true);
+                request.tried_servers = route.tried.iter().cloned().map(Bytes::from).collect();
+                if let Operation::Publish(publish) = operation {
+                    records = Some(publish.records.as_bytes());
+                }
+                encode_operation(operation)
+            }
+        });
+        buffer.push(&request, records);
+    }
+}
+
+fn encode_operation(operation: &Operation) -> Extension {
+    match operation {
+        Operation::Ping => Extension::Ping(wire::Empty {}),
+        Operation::Publish(publish) => Extension::Publish(wire::Publish {
+            sequence: publish.sequence.map(|sequence| wire::publish::Sequence {
+                producer: sequence.producer.0.into(),
+                epoch: sequence.epoch,
+                first: sequence.first,
+                in_doubt_ms: sequence.in_doubt_for.map(millis),
+            }),
+        }),
+        Operation::Attach(attach) => Extension::Attach(Box::new(wire::Attach {
+            subscriber_id: attach.subscriber.to_bytes(),
+            mode: mode_to_wire(attach.mode),
+            holder: attach.holder.0.into(),
+            ticket: attach.ticket.map(|ticket| wire::attach::Ticket {
+                latest: ticket.latest.into(),
+                first: ticket.first.map(Into::into),
+            }),
+            acked: attach.acked.map(Into::into),
+            start: attach.start.into(),
+            preferences: (&attach.preferences).into(),
+            label: attach.label.clone(),
+            credit: attach.credit,
+            never_create: attach.never_create.then_some(true),
+        })),
+        Operation::Read(read) => Extension::Read(wire::Read {
+            start: read.start.into(),
+            credit: read.credit,
+            first: read.first.map(Into::into),
+        }),
+        Operation::Ack(ack) => Extension::Ack(wire::Ack {
+            subscriber_id: ack.subscriber.to_bytes(),
+            position: ack.position.into(),
+        }),
+        Operation::Unsubscribe(unsubscribe) => Extension::Unsubscribe(wire::Unsubscribe {
+            subscriber_id: unsubscribe.subscriber.to_bytes(),
+            number: unsubscribe.number.map(Into::into),
+        }),
+    }
+}
+
+impl Received {
+    /// Decodes a frame into its transaction id and its meaning.
+    ///
+    /// # Errors
+    /// Only if the frame is not a request at all, so that there is no transaction to answer.
+    pub fn decode(frame: Bytes) -> Result<(u64, Self), Error> {
+        let request = wire::PubSubRequest::decode(frame).map_err(|cause| {
+            Error::new(ErrorKind::Invalid, format!("a frame is not a request: {cause}"))
+        })?;
+        Ok((request.txn_id, Self::interpret(request).unwrap_or_else(Self::Refused)))
+    }
+
+    fn interpret(mut request: wire::PubSubRequest) -> Result<Self, Error> {
+        if request.protocol_version != wire::ProtocolVersion::VersionOne as i32 {
+            let why = format!("protocol version {} is unknown", request.protocol_version);
+            return Err(Error::new(ErrorKind::Unsupported, why));
+        }
+        let tried = request.tried_servers.iter().map(|hub| String::from_utf8_lossy(hub).into());
+        let route = Route { should_claim: request.should_claim(), tried: tried.collect() };
+        let Some(extension) = request.extension.take() else {
+            return Ok(Self::Stock(StockRequest::interpret(request)?, route));
+        };
+        let topic = || Topic::new(&request.topic);
+        let operation = match extension {
+            Extension::Hello(hello) => {
+                let heartbeat = Duration::from_millis(hello.heartbeat_ms);
+                return Ok(Self::Extended(ClientFrame::Hello(heartbeat)));
+            }
+            Extension::Heartbeat(_) => return Ok(Self::Extended(ClientFrame::Heartbeat)),
+            Extension::Detach(detach) => {
+                return Ok(Self::Extended(ClientFrame::Detach(Handle(detach.handle))));
+            }
+            Extension::Flows(wire::Flows { flows }) => {
+                let flow = |flow: wire::flows::Flow| Flow {
+                    handle: Handle(flow.handle),
+                    credit: flow.credit(),
+                    acked: flow.acked_id,
+                };
+                let flows = flows.into_iter().map(flow).collect();
+                return Ok(Self::Extended(ClientFrame::Flows(flows)));
+            }
+            Extension::Ping(_) => Operation::Ping,
+            Extension::Publish(publish) => Operation::Publish(Publish {
+                topic: topic()?,
+                records: Records::parse(request.records.unwrap_or_default())?,
+                sequence: publish.sequence.map(|sequence| Sequence {
+                    producer: ProducerId(sequence.producer.into()),
+                    epoch: sequence.epoch,
+                    first: sequence.first,
+                    in_doubt_for: sequence.in_doubt_ms.map(Duration::from_millis),
+                }),
+            }),
+            Extension::Attach(attach) => Operation::Attach(decode_attach(topic()?, *attach)?),
+            Extension::Read(read) => Operation::Read(Read {
+                topic: topic()?,
+                start: read.start.try_into()?,
+                credit: read.credit,
+                first: read.first.map(Into::into),
+            }),
+            Extension::Ack(ack) => Operation::Ack(Ack {
+                topic: topic()?,
+                subscriber: SubscriberId::new(ack.subscriber_id)?,
+                position: ack.position.into(),
+            }),
+            Extension::Unsubscribe(unsubscribe) => Operation::Unsubscribe(Unsubscribe {
+                topic: topic()?,
+                subscriber: SubscriberId::new(unsubscribe.subscriber_id)?,
+                number: unsubscribe.number.map(Into::into),
+            }),
+        };
+        Ok(Self::Extended(ClientFrame::Request(operation, route)))
+    }
+}
+
+fn decode_attach(topic: Topic, attach: wire::Attach) -> Result<Box<Attach>, Error> {
+    let unknown_mode =
+        || Error::new(ErrorKind::Unsupported, format!("attach mode {} is unknown", attach.mode));
+    let attach = Attach {
+        topic,
+        mode: mode_from_wire(attach.mode).ok_or_else(unknown_mode)?,
+        never_create: attach.never_create(),
+        subscriber: SubscriberId::new(attach.subscriber_id)?,
+        holder: HolderId(attach.holder.into()),
+        ticket: attach.ticket.map(|t| Ticket::new(t.latest.into(), t.first.map(Into::into))),
+        acked: attach.acked.map(Into::into),
+        start: attach.start.try_into()?,
+        preferences: attach.preferences.into(),
+        label: attach.label,
+        credit: attach.credit,
+    };
+    attach.check()?;
+    Ok(Box::new(attach))
+}

@@ -1,0 +1,213 @@
+//! Conversions of the values that frames in both directions hold.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::{
+    AttachmentNumber, EndReason, Error, ErrorKind, Mode, Outcome, Position, Preferences, Start,
+    wire,
+};
+
+/// Maps an enum to the wire's enum of the same variants, and back.
+macro_rules! same_variants {
+    ($to_wire:ident, $from_wire:ident, $ours:ty, $theirs:ty, [$($variant:ident),* $(,)?]) => {
+        #[allow(unreachable_patterns)]
+        pub(super) fn $to_wire(value: $ours) -> i32 {
+            match value {
+                $(<$ours>::$variant => <$theirs>::$variant as i32,)*
+                _ => <$theirs>::default() as i32,
+            }
+        }
+
+        pub(super) fn $from_wire(value: i32) -> Option<$ours> {
+            Some(match <$theirs>::try_from(value).ok()? {
+                $(<$theirs>::$variant => <$ours>::$variant,)*
+            })
+        }
+    };
+}
+
+same_variants!(
+    mode_to_wire,
+    mode_from_wire,
+    Mode,
+    wire::attach::Mode,
+    [Create, Attach, CreateOrAttach, CreateOrAttachOrKill, Admin,]
+);
+
+same_variants!(
+    reason_to_wire,
+    reason_from_wire,
+    EndReason,
+    wire::end::Reason,
+    [Disconnected, Killed, Deleted, Moved, ShuttingDown, Suspended, Repositioned, Expired, Damaged,]
+);
+
+// The kinds that arise inside a client cross the wire as `Unavailable`.
+same_variants!(
+    kind_to_wire,
+    kind_from_wire,
+    ErrorKind,
+    wire::refusal::Kind,
+    [
+        Unavailable,
+        Invalid,
+        TooLarge,
+        Unsupported,
+        AlreadyExists,
+        NotFound,
+        Busy,
+        Killed,
+        Deleted,
+        Superseded,
+        StaleTicket,
+        NotOwner,
+        OutOfOrder,
+        UnknownProducer,
+        Overloaded,
+        LimitReached,
+        StorageFull,
+        Damaged,
+    ]
+);
+
+pub(super) fn millis(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+/// A successful response with nothing in it yet.
+pub(super) fn response(txn_id: u64) -> wire::PubSubResponse {
+    wire::PubSubResponse { txn_id, ..Default::default() }
+}
+
+/// `error` as a stock client understands it.
+pub(super) fn stock_refusal(txn_id: u64, error: &Error) -> wire::PubSubResponse {
+    use wire::StatusCode as Status;
+    let status = match error.kind() {
+        ErrorKind::Invalid | ErrorKind::TooLarge | ErrorKind::Unsupported => {
+            Status::MalformedRequest
+        }
+        ErrorKind::AlreadyExists => Status::ClientAlreadySubscribed,
+        ErrorKind::NotFound | ErrorKind::Deleted => Status::ClientNotSubscribed,
+        ErrorKind::Busy | ErrorKind::Killed => Status::TopicBusy,
+        ErrorKind::NotOwner => Status::NotResponsibleForTopic,
+        _ => Status::ServiceDown,
+    };
+    // A redirect's text is `host:port:tlsPort`, where -1 says that there is no TLS port.
+    let text = error.owner().map_or_else(|| error.message().into(), |owner| format!("{owner}:-1"));
+    wire::PubSubResponse { status_code: status as i32, status_msg: Some(text), ..response(txn_id) }
+}
+
+impl From<&Error> for wire::Refusal {
+    fn from(error: &Error) -> Self {
+        Self {
+            kind: kind_to_wire(error.kind()),
+            outcome_unknown: error.outcome() == Outcome::Unknown,
+            current: error.current_number().map(Into::into),
+            owner: error.owner().map(Into::into),
+        }
+    }
+}
+
+pub(super) fn error_from_wire(refusal: wire::Refusal, message: String) -> Error {
+    // A newer server's kind is not known to pass by itself, so it must not be retried blindly.
+    let kind = kind_from_wire(refusal.kind).unwrap_or(ErrorKind::Other);
+    let outcome = if refusal.outcome_unknown { Outcome::Unknown } else { Outcome::NotStored };
+    match (kind, refusal.current, refusal.owner) {
+        (ErrorKind::StaleTicket, Some(current), _) => Error::stale_ticket(current.into()),
+        (ErrorKind::NotOwner, _, Some(owner)) => Error::not_owner(owner),
+        _ => Error::new(kind, message),
+    }
+    .with_outcome(outcome)
+}
+
+impl From<AttachmentNumber> for wire::Number {
+    fn from(number: AttachmentNumber) -> Self {
+        Self { epoch: number.epoch(), counter: number.counter() }
+    }
+}
+
+impl From<wire::Number> for AttachmentNumber {
+    fn from(number: wire::Number) -> Self {
+        Self::new(number.epoch, number.counter)
+    }
+}
+
+impl From<u128> for wire::Id {
+    fn from(id: u128) -> Self {
+        Self { high: (id >> 64) as u64, low: id as u64 }
+    }
+}
+
+impl From<wire::Id> for u128 {
+    fn from(id: wire::Id) -> Self {
+        u128::from(id.high) << 64 | u128::from(id.low)
+    }
+}
+
+impl From<Position> for wire::Position {
+    fn from(position: Position) -> Self {
+        Self { id: position.id, number: position.number.into() }
+    }
+}
+
+impl From<wire::Position> for Position {
+    fn from(position: wire::Position) -> Self {
+        Self { id: position.id, number: position.number.into() }
+    }
+}
+
+impl From<Start> for wire::Start {
+    fn from(start: Start) -> Self {
+        use wire::start::Position::{Earliest, Id, Latest};
+        let position = match start {
+            Start::Earliest => Earliest(wire::Empty {}),
+            Start::Latest => Latest(wire::Empty {}),
+            Start::Id(id) => Id(id),
+        };
+        Self { position: Some(position) }
+    }
+}
+
+impl TryFrom<wire::Start> for Start {
+    type Error = Error;
+
+    fn try_from(start: wire::Start) -> Result<Self, Error> {
+        use wire::start::Position::{Earliest, Id, Latest};
+        match start.position {
+            Some(Earliest(_)) => Ok(Self::Earliest),
+            Some(Latest(_)) => Ok(Self::Latest),
+            Some(Id(id)) => Ok(Self::Id(id)),
+            None => Err(Error::new(ErrorKind::Unsupported, "the start position is unknown")),
+        }
+    }
+}
+
+impl From<&Preferences> for wire::Preferences {
+    fn from(preferences: &Preferences) -> Self {
+        let entry = |(key, value): (&String, &Bytes)| wire::map::Entry {
+            key: Some(key.clone()),
+            value: Some(value.clone()),
+        };
+        let entries: Vec<_> = preferences.options.iter().map(entry).collect();
+        Self {
+            options: (!entries.is_empty()).then_some(wire::Map { entries }),
+            message_bound: preferences.bound,
+            message_filter: None,
+            message_window_size: preferences.window,
+        }
+    }
+}
+
+impl From<wire::Preferences> for Preferences {
+    fn from(preferences: wire::Preferences) -> Self {
+        let mut options = std::collections::BTreeMap::new();
+        for entry in preferences.options.unwrap_or_default().entries {
+            // The first of two equal keys wins, as on a stock hub. Values outlive their frame.
+            let value = || Bytes::copy_from_slice(entry.value.as_deref().unwrap_or_default());
+            options.entry(entry.key.clone().unwrap_or_default()).or_insert_with(value);
+        }
+        Self { bound: preferences.message_bound, window: preferences.message_window_size, options }
+    }
+}

@@ -1,0 +1,12 @@
+//! Frames as checked types. Nothing outside this module handles the generated ones.
+
+mod client;
+mod convert;
+mod server;
+pub mod stock;
+
+pub use client::{ClientFrame, Flow, Received, Route};
+pub use server::ServerFrame;
+
+/// The revision of the extensions that this crate speaks.
+const REVISION: u32 = 1;

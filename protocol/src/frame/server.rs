@@ -1,0 +1,126 @@
+//! Frames that travel towards a client that speaks the extensions.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use prost::Message as _;
+
+use super::{
+    REVISION,
+    convert::{error_from_wire, millis, reason_from_wire, reason_to_wire, response, stock_refusal},
+};
+use crate::{
+    Attached, Batch, EndReason, Error, ErrorKind, Handle, Published, Records, Reply,
+    codec::WriteBuffer,
+    wire::{self, pub_sub_response::Extension},
+};
+
+/// A frame from a server.
+#[derive(Clone, Debug)]
+pub enum ServerFrame {
+    /// Accepts the extensions, and fixes the heartbeat interval.
+    Hello(Duration),
+    /// Shows that the server is alive.
+    Heartbeat,
+    /// Answers a request. With transaction id 0, it says why the server is about to hang up.
+    Reply(Result<Reply, Error>),
+    /// Delivers one batch to each of several attachments.
+    Delivery(Vec<Handle>, Batch),
+    /// Ends an attachment.
+    End(Handle, EndReason),
+}
+
+impl ServerFrame {
+    /// Appends the frame to `buffer`. Frames that answer nothing have transaction id 0.
+    pub fn encode(&self, txn_id: u64, buffer: &mut WriteBuffer) {
+        let mut frame = response(txn_id);
+        let mut records = None;
+        frame.extension = Some(match self {
+            Self::Hello(heartbeat) => Extension::Hello(wire::Hello {
+                revision: REVISION,
+                heartbeat_ms: millis(*heartbeat),
+            }),
+            Self::Heartbeat => Extension::Heartbeat(wire::Empty {}),
+            Self::Reply(Ok(Reply::Done)) => Extension::Done(wire::Empty {}),
+            Self::Reply(Ok(Reply::Published(published))) => Extension::Published(wire::Published {
+                first_id: published.first_id,
+                duplicate: published.duplicate,
+                producer_lifetime_ms: millis(published.producer_lifetime),
+            }),
+            Self::Reply(Ok(Reply::Attached(attached))) => Extension::Attached(wire::Attached {
+                number: attached.number.into(),
+                created: attached.created,
+                next_id: attached.next_id,
+                acks_from: attached.acks_from.into(),
+                preferences: (&attached.preferences).into(),
+            }),
+            Self::Reply(Err(error)) => {
+                frame = stock_refusal(txn_id, error);
+                Extension::Refusal(error.into())
+            }
+            Self::Delivery(handles, batch) => {
+                records = Some(batch.records.as_bytes());
+                Extension::Delivery(wire::Delivery {
+                    handles: handles.iter().map(|handle| handle.0).collect(),
+                    first_id: batch.first_id,
+                    time_micros: batch.time_micros,
+                })
+            }
+            Self::End(handle, reason) => {
+                Extension::End(wire::End { handle: handle.0, reason: reason_to_wire(*reason) })
+            }
+        });
+        buffer.push(&frame, records);
+    }
+
+    /// Decodes a frame into its transaction id and its meaning.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unsupported`] for a stock server's frame, and [`ErrorKind::Protocol`] for one
+    /// that is ill-formed.
+    pub fn decode(frame: Bytes) -> Result<(u64, Self), Error> {
+        let broken = |cause: &dyn std::fmt::Display| {
+            Error::new(ErrorKind::Protocol, format!("the server sent an ill-formed frame: {cause}"))
+        };
+        let frame = wire::PubSubResponse::decode(frame).map_err(|cause| broken(&cause))?;
+        let extension = frame.extension.ok_or_else(|| {
+            let why = "the server speaks Hedwig's protocol without Owlpost's extensions";
+            Error::new(ErrorKind::Unsupported, why)
+        })?;
+        let meaning = match extension {
+            Extension::Hello(hello) => Self::Hello(Duration::from_millis(hello.heartbeat_ms)),
+            Extension::Heartbeat(_) => Self::Heartbeat,
+            Extension::Done(_) => Self::Reply(Ok(Reply::Done)),
+            Extension::Published(published) => Self::Reply(Ok(Reply::Published(Published {
+                first_id: published.first_id,
+                duplicate: published.duplicate,
+                producer_lifetime: Duration::from_millis(published.producer_lifetime_ms),
+            }))),
+            Extension::Attached(attached) => Self::Reply(Ok(Reply::Attached(Attached {
+                number: attached.number.into(),
+                created: attached.created,
+                next_id: attached.next_id,
+                acks_from: attached.acks_from.into(),
+                preferences: attached.preferences.into(),
+            }))),
+            Extension::Refusal(refusal) => {
+                Self::Reply(Err(error_from_wire(refusal, frame.status_msg.unwrap_or_default())))
+            }
+            Extension::Delivery(delivery) => {
+                let records = Records::parse(frame.records.unwrap_or_default())
+                    .map_err(|cause| broken(&cause))?;
+                if delivery.first_id.checked_add(records.count()).is_none() {
+                    return Err(broken(&"its message ids overflow"));
+                }
+                let batch = Batch::new(delivery.first_id, delivery.time_micros, records);
+                Self::Delivery(delivery.handles.into_iter().map(Handle).collect(), batch)
+            }
+            Extension::End(end) => {
+                // Resuming after a newer server's reason is safe: the owner refuses what it must.
+                let reason = reason_from_wire(end.reason).unwrap_or(EndReason::Disconnected);
+                Self::End(Handle(end.handle), reason)
+            }
+        };
+        Ok((frame.txn_id, meaning))
+    }
+}

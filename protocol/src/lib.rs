@@ -1,0 +1,43 @@
+//! Owlpost's wire: Apache Hedwig 4.3.2's frames, and the extensions that a connection negotiates.
+//!
+//! Applications use the `owlpost` crate, which re-exports what they need from this one.
+//!
+//! ```
+//! use owlpost_protocol::{Message, RecordsBuilder};
+//!
+//! let mut builder = RecordsBuilder::default();
+//! builder.push(&Message::from("hello").with_property("lang", "en"));
+//! let message = builder.finish().into_iter().next().unwrap();
+//! assert_eq!(message.payload(), "hello");
+//! ```
+
+mod attachment;
+pub mod codec;
+mod error;
+pub mod frame;
+pub mod heartbeat;
+mod ids;
+pub mod limits;
+mod message;
+mod names;
+mod operation;
+mod random;
+mod records;
+
+pub use attachment::{EndReason, Mode, Position, Preferences, Start, Ticket};
+pub use error::{Error, ErrorKind, Outcome};
+pub use ids::{AttachmentNumber, Handle, HolderId, MessageId, ProducerId};
+pub use message::{Message, Properties};
+pub use names::{SubscriberId, Topic};
+pub use operation::{
+    Ack, Attach, Attached, Operation, Publish, Published, Read, Reply, Sequence, Unsubscribe,
+};
+pub use random::{OsRandom, Random, SeededRandom};
+pub use records::{Batch, Records, RecordsBuilder, RecordsIter};
+
+/// The types generated from the schema, for tests that play a stock Hedwig peer.
+#[doc(hidden)]
+#[allow(missing_docs, clippy::all)]
+pub mod wire {
+    include!(concat!(env!("OUT_DIR"), "/owlpost.rs"));
+}

@@ -1,0 +1,39 @@
+//! The limits that both ends of a connection agree on.
+
+use std::time::Duration;
+
+/// The largest frame, length prefix included. It is the limit of Hedwig's Java client.
+pub const MAX_FRAME_BYTES: usize = 2 << 20;
+
+/// The largest message: payload plus encoded properties. A stock hub's frame limit, so that
+/// whatever a stock hub accepts is accepted here.
+pub const MAX_MESSAGE_BYTES: usize = 1_258_291;
+
+/// The largest batch: one message of the largest size, with its framing.
+pub const MAX_BATCH_BYTES: usize = MAX_MESSAGE_BYTES + 16;
+
+/// The longest topic name, subscriber id or holder label.
+pub const MAX_NAME_BYTES: usize = 512;
+
+/// The most that a subscription's stored options may hold, keys and values together.
+pub const MAX_OPTIONS_BYTES: usize = 16 << 10;
+
+/// How many batches a producer may have unconfirmed on one topic. The owner remembers the ids of
+/// that many, so it can answer any repeat with the original ids.
+pub const MAX_PIPELINED_BATCHES: usize = 16;
+
+/// The most attachments that one delivery or flow frame names.
+pub const MAX_HANDLES_PER_FRAME: usize = 8192;
+
+/// The most credit that an attachment can hold. Grants beyond it are ignored.
+pub const MAX_CREDIT_BYTES: u64 = 1 << 60;
+
+/// The shortest heartbeat interval that a server agrees to.
+pub const MIN_HEARTBEAT: Duration = Duration::from_millis(20);
+
+/// The longest heartbeat interval that a server agrees to.
+pub const MAX_HEARTBEAT: Duration = Duration::from_secs(600);
+
+// The largest delivery fits a frame: a handle takes at most ten bytes.
+const _: () =
+    assert!(MAX_BATCH_BYTES + 10 * MAX_HANDLES_PER_FRAME + 4 * MAX_NAME_BYTES < MAX_FRAME_BYTES);

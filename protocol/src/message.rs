@@ -1,0 +1,112 @@
+//! A message as an application gives it.
+
+use bytes::Bytes;
+use prost::Message as _;
+
+use crate::{Error, ErrorKind, limits::MAX_MESSAGE_BYTES, wire};
+
+/// A payload and its properties. Text and bytes convert into one.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Message {
+    pub(crate) payload: Bytes,
+    /// An encoded `MessageHeader`, empty if there are no properties.
+    pub(crate) header: Bytes,
+}
+
+impl Message {
+    /// A message without properties.
+    pub fn new(payload: impl Into<Bytes>) -> Self {
+        Self { payload: payload.into(), header: Bytes::new() }
+    }
+
+    /// Adds a property.
+    #[must_use]
+    pub fn with_property(mut self, key: impl Into<String>, value: impl AsRef<[u8]>) -> Self {
+        let mut header = self.decode_header();
+        let value = Bytes::copy_from_slice(value.as_ref());
+        let entry = wire::map::Entry { key: Some(key.into()), value: Some(value) };
+        header.properties.get_or_insert_default().entries.push(entry);
+        self.header = header.encode_to_vec().into();
+        self
+    }
+
+    /// The payload.
+    pub fn payload(&self) -> &Bytes {
+        &self.payload
+    }
+
+    /// Decodes the properties.
+    pub fn properties(&self) -> Properties {
+        let entries = self.decode_header().properties.unwrap_or_default().entries.into_iter();
+        Properties(
+            entries.map(|e| (e.key.unwrap_or_default(), e.value.unwrap_or_default())).collect(),
+        )
+    }
+
+    /// The size that limits apply to: the payload plus the encoded properties.
+    pub fn size(&self) -> usize {
+        self.payload.len() + self.header.len()
+    }
+
+    /// Fails with [`ErrorKind::TooLarge`] if no hub would accept the message.
+    pub fn check_size(&self) -> Result<(), Error> {
+        match self.size() {
+            ..=MAX_MESSAGE_BYTES => Ok(()),
+            size => Err(Error::new(
+                ErrorKind::TooLarge,
+                format!("the message has {size} bytes; the limit is {MAX_MESSAGE_BYTES}"),
+            )),
+        }
+    }
+
+    fn decode_header(&self) -> wire::MessageHeader {
+        // The owner checks each header before it stores the message.
+        wire::MessageHeader::decode(self.header.clone()).unwrap_or_default()
+    }
+}
+
+macro_rules! message_from {
+    ($($source:ty => |$value:ident| $payload:expr),* $(,)?) => {$(
+        impl From<$source> for Message {
+            fn from($value: $source) -> Self {
+                Self::new($payload)
+            }
+        }
+    )*};
+}
+
+message_from! {
+    Bytes => |bytes| bytes,
+    Vec<u8> => |bytes| bytes,
+    String => |text| text,
+    &[u8] => |bytes| Bytes::copy_from_slice(bytes),
+    &str => |text| Bytes::copy_from_slice(text.as_bytes()),
+    &String => |text| Bytes::copy_from_slice(text.as_bytes()),
+}
+
+impl<const N: usize> From<&[u8; N]> for Message {
+    fn from(bytes: &[u8; N]) -> Self {
+        bytes.as_slice().into()
+    }
+}
+
+/// A message's properties, in the order in which they were added.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Properties(Vec<(String, Bytes)>);
+
+impl Properties {
+    /// The first value under `key`.
+    pub fn get(&self, key: &str) -> Option<&[u8]> {
+        self.iter().find_map(|(name, value)| (name == key).then_some(value))
+    }
+
+    /// The first value under `key`, if it is UTF-8.
+    pub fn get_str(&self, key: &str) -> Option<&str> {
+        str::from_utf8(self.get(key)?).ok()
+    }
+
+    /// Every key and value.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.0.iter().map(|(key, value)| (key.as_str(), &**value))
+    }
+}

@@ -1,0 +1,264 @@
+//! What a client can ask for, and the answers.
+
+use std::time::Duration;
+
+use crate::{
+    AttachmentNumber, Error, HolderId, MessageId, Mode, Position, Preferences, ProducerId, Records,
+    Start, SubscriberId, Ticket, Topic, names::check_text,
+};
+
+/// A request that gets exactly one answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Operation {
+    /// Asks only whether the server answers.
+    Ping,
+    /// Stores messages.
+    Publish(Publish),
+    /// Attaches to a subscription.
+    Attach(Box<Attach>),
+    /// Follows a topic without a subscription.
+    Read(Read),
+    /// Acknowledges messages, and is answered once that is durable.
+    Ack(Ack),
+    /// Deletes a subscription.
+    Unsubscribe(Unsubscribe),
+}
+
+impl Operation {
+    /// The topic whose owner has to answer.
+    pub fn topic(&self) -> Option<&Topic> {
+        match self {
+            Self::Ping => None,
+            Self::Attach(attach) => Some(&attach.topic),
+            Self::Publish(Publish { topic, .. })
+            | Self::Read(Read { topic, .. })
+            | Self::Ack(Ack { topic, .. })
+            | Self::Unsubscribe(Unsubscribe { topic, .. }) => Some(topic),
+        }
+    }
+
+    /// A word for logs and metrics.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Ping => "ping",
+            Self::Publish(_) => "publish",
+            Self::Attach(_) => "attach",
+            Self::Read(_) => "read",
+            Self::Ack(_) => "ack",
+            Self::Unsubscribe(_) => "unsubscribe",
+        }
+    }
+
+    /// Whether success makes an attachment, which deliveries then name.
+    pub fn attaches(&self) -> bool {
+        matches!(self, Self::Attach(_) | Self::Read(_))
+    }
+}
+
+/// Stores a batch of messages, all or none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Publish {
+    /// Where to store them.
+    pub topic: Topic,
+    /// The messages.
+    pub records: Records,
+    /// The producer's numbering. Without it, a repeat is stored again.
+    pub sequence: Option<Sequence>,
+}
+
+impl Publish {
+    /// A publish of `records`.
+    pub fn new(topic: Topic, records: Records, sequence: Option<Sequence>) -> Self {
+        Self { topic, records, sequence }
+    }
+}
+
+/// A batch's place among its producer's messages on one topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sequence {
+    /// The producer.
+    pub producer: ProducerId,
+    /// A higher epoch starts again from 1, and fences the lower ones.
+    pub epoch: u64,
+    /// The number of the batch's first message within the epoch.
+    pub first: u64,
+    /// How long ago a copy was sent that may have been stored. It lets an owner that has never
+    /// heard of the producer tell whether it could have forgotten it.
+    pub in_doubt_for: Option<Duration>,
+}
+
+impl Sequence {
+    /// The place of a batch that is sent for the first time.
+    pub fn new(producer: ProducerId, epoch: u64, first: u64) -> Self {
+        Self { producer, epoch, first, in_doubt_for: None }
+    }
+}
+
+/// Attaches to a subscription.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Attach {
+    /// The subscription's topic.
+    pub topic: Topic,
+    /// The subscription's name.
+    pub subscriber: SubscriberId,
+    /// Who asks. In every mode, a holder may replace its own attachment.
+    pub holder: HolderId,
+    /// What to do if the subscription is missing or held.
+    pub mode: Mode,
+    /// Refuses a missing subscription whatever the mode, as Hedwig's forced `ATTACH` does.
+    pub never_create: bool,
+    /// Without a ticket, the mode alone decides.
+    pub ticket: Option<Ticket>,
+    /// The holder's last ack, which may have been lost with its previous connection.
+    pub acked: Option<Position>,
+    /// Where the subscription starts if this request creates it.
+    pub start: Start,
+    /// Laid over the stored preferences if the request succeeds.
+    pub preferences: Preferences,
+    /// Tells operators who the holder is. The rules for names apply, but it may be empty.
+    pub label: String,
+    /// How many bytes may be delivered before more credit is granted.
+    pub credit: u64,
+}
+
+impl Attach {
+    /// An attach in the default mode, without a ticket or credit.
+    pub fn new(topic: Topic, subscriber: SubscriberId, holder: HolderId) -> Self {
+        Self {
+            topic,
+            subscriber,
+            holder,
+            mode: Mode::default(),
+            never_create: false,
+            ticket: None,
+            acked: None,
+            start: Start::default(),
+            preferences: Preferences::default(),
+            label: String::new(),
+            credit: 0,
+        }
+    }
+
+    /// Checks the label and the size of the preferences.
+    pub fn check(&self) -> Result<(), Error> {
+        check_text("label", self.label.as_bytes())?;
+        Preferences::default().merged(&self.preferences).map(drop)
+    }
+}
+
+/// Follows a topic without a subscription.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Read {
+    /// The topic.
+    pub topic: Topic,
+    /// The first message to deliver.
+    pub start: Start,
+    /// How many bytes may be delivered before more credit is granted.
+    pub credit: u64,
+    /// When resuming, the number of this reader's first attachment.
+    pub first: Option<AttachmentNumber>,
+}
+
+impl Read {
+    /// A new reader's request.
+    pub fn new(topic: Topic, start: Start, credit: u64) -> Self {
+        Self { topic, start, credit, first: None }
+    }
+}
+
+/// Acknowledges every message up to a position, from any connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Ack {
+    /// The subscription's topic.
+    pub topic: Topic,
+    /// The subscription's name.
+    pub subscriber: SubscriberId,
+    /// The last message to acknowledge.
+    pub position: Position,
+}
+
+impl Ack {
+    /// An ack up to and including `position`.
+    pub fn new(topic: Topic, subscriber: SubscriberId, position: Position) -> Self {
+        Self { topic, subscriber, position }
+    }
+}
+
+/// Deletes a subscription.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unsubscribe {
+    /// The subscription's topic.
+    pub topic: Topic,
+    /// The subscription's name.
+    pub subscriber: SubscriberId,
+    /// If given, nothing is deleted once a later attachment has been made.
+    pub number: Option<AttachmentNumber>,
+}
+
+impl Unsubscribe {
+    /// A deletion, on behalf of the attachment `number` if there is one.
+    pub fn new(topic: Topic, subscriber: SubscriberId, number: Option<AttachmentNumber>) -> Self {
+        Self { topic, subscriber, number }
+    }
+}
+
+/// The answer to an [`Operation`] that succeeded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reply {
+    /// There is nothing to add.
+    Done,
+    /// The messages are durable.
+    Published(Published),
+    /// Deliveries follow.
+    Attached(Attached),
+}
+
+/// Says that a batch is durable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Published {
+    /// The id of its first message. The others follow on.
+    pub first_id: MessageId,
+    /// Whether an earlier copy had been stored already. The ids are that copy's.
+    pub duplicate: bool,
+    /// How long the owner remembers an idle producer.
+    pub producer_lifetime: Duration,
+}
+
+impl Published {
+    /// The answer for a batch stored at `first_id`.
+    pub fn new(first_id: MessageId, duplicate: bool, producer_lifetime: Duration) -> Self {
+        Self { first_id, duplicate, producer_lifetime }
+    }
+}
+
+/// Describes a new attachment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Attached {
+    /// Its number.
+    pub number: AttachmentNumber,
+    /// Whether the request created the subscription.
+    pub created: bool,
+    /// Where delivery starts.
+    pub next_id: MessageId,
+    /// Messages delivered by attachments from this number on can still be acknowledged.
+    pub acks_from: AttachmentNumber,
+    /// All the subscription's stored preferences.
+    pub preferences: Preferences,
+}
+
+impl Attached {
+    /// An attachment to an existing subscription that has no preferences and a new holder.
+    pub fn new(number: AttachmentNumber, next_id: MessageId) -> Self {
+        let preferences = Preferences::default();
+        Self { number, created: false, next_id, acks_from: number, preferences }
+    }
+}

@@ -1,0 +1,257 @@
+//! Messages packed into one buffer, which travels from publisher to disk to subscriber unchanged.
+//!
+//! A record is a varint header length, a varint payload length, the header and the payload.
+
+use std::{
+    ops::Range,
+    time::{Duration, SystemTime},
+};
+
+use bytes::{Buf, Bytes};
+use prost::{
+    Message as _,
+    encoding::{decode_varint, encode_varint},
+};
+
+use crate::{Error, ErrorKind, Message, MessageId, limits::MAX_BATCH_BYTES, wire};
+
+/// One or more packed messages.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Records {
+    bytes: Bytes,
+    count: u64,
+}
+
+/// Where a record's parts lie.
+struct Layout {
+    header: Range<usize>,
+    payload: Range<usize>,
+}
+
+fn layout_at(bytes: &[u8], offset: usize) -> Option<Layout> {
+    let mut rest = bytes.get(offset..)?;
+    let header_len = usize::try_from(decode_varint(&mut rest).ok()?).ok()?;
+    let payload_len = usize::try_from(decode_varint(&mut rest).ok()?).ok()?;
+    let start = bytes.len() - rest.len();
+    let middle = start.checked_add(header_len)?;
+    let end = middle.checked_add(payload_len).filter(|end| *end <= bytes.len())?;
+    Some(Layout { header: start..middle, payload: middle..end })
+}
+
+fn layouts(bytes: &[u8]) -> impl Iterator<Item = Layout> {
+    std::iter::successors(layout_at(bytes, 0), |last| layout_at(bytes, last.payload.end))
+}
+
+impl Records {
+    /// Checks that `bytes` is a whole number of records, and at least one.
+    pub fn parse(bytes: Bytes) -> Result<Self, Error> {
+        if bytes.len() > MAX_BATCH_BYTES {
+            let why =
+                format!("the batch has {} bytes; the limit is {MAX_BATCH_BYTES}", bytes.len());
+            return Err(Error::new(ErrorKind::TooLarge, why));
+        }
+        let (count, end) = layouts(&bytes).fold((0, 0), |(n, _), last| (n + 1, last.payload.end));
+        if count == 0 || end != bytes.len() {
+            return Err(Error::new(ErrorKind::Invalid, "the batch is empty or cut short"));
+        }
+        Ok(Self { bytes, count })
+    }
+
+    /// Checks every message's properties. The owner does this once, so that no subscriber is ever
+    /// sent a message that it cannot decode.
+    pub fn check_properties(&self) -> Result<(), Error> {
+        for layout in layouts(&self.bytes).filter(|layout| !layout.header.is_empty()) {
+            wire::MessageHeader::decode(self.bytes.slice(layout.header)).map_err(|cause| {
+                Error::new(ErrorKind::Invalid, format!("a message's header is ill-formed: {cause}"))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// How many messages there are.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// The packed form.
+    pub fn as_bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+}
+
+impl From<&Message> for Records {
+    fn from(message: &Message) -> Self {
+        let mut builder = RecordsBuilder::default();
+        builder.push(message);
+        builder.finish()
+    }
+}
+
+impl IntoIterator for Records {
+    type Item = Message;
+    type IntoIter = RecordsIter;
+
+    fn into_iter(self) -> RecordsIter {
+        RecordsIter(self.bytes)
+    }
+}
+
+/// Yields the messages of [`Records`] without copying them.
+#[derive(Clone, Debug, Default)]
+pub struct RecordsIter(Bytes);
+
+impl Iterator for RecordsIter {
+    type Item = Message;
+
+    fn next(&mut self) -> Option<Message> {
+        let Layout { header, payload } = layout_at(&self.0, 0)?;
+        let end = payload.end;
+        let message = Message { header: self.0.slice(header), payload: self.0.slice(payload) };
+        self.0.advance(end);
+        Some(message)
+    }
+}
+
+/// Packs messages into [`Records`].
+#[derive(Debug, Default)]
+pub struct RecordsBuilder {
+    bytes: Vec<u8>,
+    count: u64,
+}
+
+impl RecordsBuilder {
+    /// The most that framing adds to a message within the size limit.
+    pub const MAX_FRAMING_BYTES: usize = 6;
+
+    /// Appends a message.
+    pub fn push(&mut self, message: &Message) {
+        self.bytes.reserve(message.size() + Self::MAX_FRAMING_BYTES);
+        encode_varint(message.header.len() as u64, &mut self.bytes);
+        encode_varint(message.payload.len() as u64, &mut self.bytes);
+        self.bytes.extend_from_slice(&message.header);
+        self.bytes.extend_from_slice(&message.payload);
+        self.count += 1;
+    }
+
+    /// How many messages have been appended.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// The packed size so far.
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// The packed messages. A hub refuses a batch without any.
+    pub fn finish(self) -> Records {
+        Records { bytes: self.bytes.into(), count: self.count }
+    }
+}
+
+/// Consecutive stored messages that share a time.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Batch {
+    /// The id of the first message.
+    pub first_id: MessageId,
+    /// The time that the owner gave them, in microseconds since 1970.
+    pub time_micros: u64,
+    /// The messages.
+    pub records: Records,
+}
+
+impl Batch {
+    /// What each delivery costs beyond its bytes, so that credit also bounds the memory taken by
+    /// many tiny deliveries.
+    const OVERHEAD_BYTES: u64 = 64;
+
+    /// A batch whose ids count from `first_id`.
+    pub fn new(first_id: MessageId, time_micros: u64, records: Records) -> Self {
+        Self { first_id, time_micros, records }
+    }
+
+    /// The id after the last message's.
+    pub fn end_id(&self) -> MessageId {
+        self.first_id + self.records.count
+    }
+
+    /// The time that the owner gave the messages.
+    pub fn time(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.time_micros)
+    }
+
+    /// The credit that delivering this batch uses up.
+    pub fn cost(&self) -> u64 {
+        self.records.bytes.len() as u64 + Self::OVERHEAD_BYTES
+    }
+
+    /// The part from message `from`, which must be in the batch. It has at most `max_count`
+    /// messages and ends with the one that uses up `credit`, but always has one.
+    #[must_use]
+    pub fn slice(&self, from: MessageId, max_count: u64, credit: u64) -> Self {
+        let skipped = from - self.first_id;
+        if skipped == 0 && self.records.count <= max_count && self.cost() <= credit {
+            return self.clone();
+        }
+        let mut ends = layouts(&self.records.bytes).map(|layout| layout.payload.end);
+        let start = ends.by_ref().take(skipped as usize).last().unwrap_or(0);
+        let (mut count, mut end) = (0, start);
+        for next_end in ends {
+            (count, end) = (count + 1, next_end);
+            if count >= max_count || (end - start) as u64 + Self::OVERHEAD_BYTES >= credit {
+                break;
+            }
+        }
+        let records = Records { bytes: self.records.bytes.slice(start..end), count };
+        Self::new(from, self.time_micros, records)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn batch(payloads: &[&'static str]) -> Batch {
+        let mut builder = RecordsBuilder::default();
+        payloads.iter().for_each(|payload| builder.push(&Message::new(*payload)));
+        Batch::new(10, 0, builder.finish())
+    }
+
+    fn payloads(batch: Batch) -> Vec<Bytes> {
+        batch.records.into_iter().map(|message| message.payload).collect()
+    }
+
+    #[test]
+    fn a_slice_honours_its_start_and_count() {
+        let part = batch(&["a", "", "c", "d"]).slice(11, 2, u64::MAX);
+        assert_eq!((part.first_id, part.end_id()), (11, 13));
+        assert_eq!(payloads(part), ["", "c"]);
+    }
+
+    #[test]
+    fn any_credit_admits_one_message() {
+        assert_eq!(payloads(batch(&["long enough", "b"]).slice(10, u64::MAX, 1)), ["long enough"]);
+    }
+
+    #[test]
+    fn a_cut_or_empty_batch_is_refused() {
+        let whole = batch(&["abc"]).records.bytes;
+        assert_eq!(Records::parse(whole.clone()).unwrap().count(), 1);
+        for length in 0..whole.len() {
+            assert_eq!(
+                Records::parse(whole.slice(..length)).unwrap_err().kind(),
+                ErrorKind::Invalid
+            );
+        }
+    }
+
+    #[test]
+    fn an_ill_formed_header_is_found() {
+        let bad = Message { header: Bytes::from_static(b"\x0a\x7f"), payload: Bytes::new() };
+        assert!(Records::from(&bad).check_properties().is_err());
+        assert!(
+            Records::from(&Message::new("").with_property("k", "v")).check_properties().is_ok()
+        );
+    }
+}
