@@ -50,6 +50,15 @@ impl Operation {
         }
     }
 
+    /// The first credit of an attach or a read.
+    pub fn credit_mut(&mut self) -> Option<&mut u64> {
+        match self {
+            Self::Attach(attach) => Some(&mut attach.credit),
+            Self::Read(read) => Some(&mut read.credit),
+            _ => None,
+        }
+    }
+
     /// Whether success makes an attachment, which deliveries then name.
     pub fn attaches(&self) -> bool {
         matches!(self, Self::Attach(_) | Self::Read(_))

@@ -1,0 +1,6 @@
+//! One module for each command.
+
+pub(crate) mod proxy;
+pub(crate) mod publish;
+pub(crate) mod standalone;
+pub(crate) mod subscribe;

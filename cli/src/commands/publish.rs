@@ -1,0 +1,115 @@
+//! `owlpost pub`.
+
+use std::{collections::VecDeque, os::unix::ffi::OsStringExt};
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use owlpost::{Message, MessageId, Outcome, PendingReceipt, Publisher};
+use tokio::io::AsyncReadExt;
+
+use crate::{args::PubArgs, lines::Lines, process};
+
+const READ_BYTES: usize = 256 << 10;
+
+pub(crate) async fn run(args: PubArgs) -> Result<()> {
+    let client = args.client.connect().await?;
+    let mut pipeline = Pipeline {
+        publisher: client.publisher(&args.topic)?,
+        properties: args.property,
+        pending: VecDeque::new(),
+        durable: 0,
+        ids: None,
+    };
+    let sent = match args.message {
+        Some(message) => pipeline.send(message.into_vec().into()).await,
+        None => pipeline.send_input(Lines::new(args.raw)).await,
+    };
+    // Lines before a bad one are still waited for, so that the report is exact.
+    let result = pipeline.finish().await.and(sent);
+
+    let topic = &args.topic;
+    match (pipeline.durable, pipeline.ids) {
+        (_, None) if result.is_err() => {}
+        (_, None) => process::tell("Nothing to publish: the input is empty."),
+        (1, Some((id, _))) => {
+            process::tell(format_args!("Published to {topic:?} as message {id}."))
+        }
+        (count, Some((first, last))) => {
+            process::tell(format_args!(
+                "Published {count} messages to {topic:?}, from {first} to {last}."
+            ));
+        }
+    }
+    result
+}
+
+struct Pipeline {
+    publisher: Publisher,
+    properties: Vec<(String, String)>,
+    /// Bounded by the client's limit of pending bytes, since finished ones are taken at each send.
+    pending: VecDeque<PendingReceipt>,
+    durable: u64,
+    ids: Option<(MessageId, MessageId)>,
+}
+
+impl Pipeline {
+    async fn send_input(&mut self, mut lines: Lines) -> Result<()> {
+        let mut input = tokio::io::stdin();
+        loop {
+            lines.buffer.reserve(READ_BYTES);
+            let is_at_end = tokio::select! {
+                biased;
+                // A failure is reported when it happens, even if the input has gone quiet.
+                taken = self.take_receipt(), if !self.pending.is_empty() => {
+                    taken?;
+                    continue;
+                }
+                read = input.read_buf(&mut lines.buffer) => read.context("cannot read the input")? == 0,
+            };
+            while let Some(line) = lines.next(is_at_end)? {
+                self.send(line).await?;
+            }
+            if is_at_end {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn send(&mut self, payload: Bytes) -> Result<()> {
+        let with_property =
+            |message: Message, (key, value): &(String, String)| message.with_property(key, value);
+        let message = self.properties.iter().fold(Message::new(payload), with_property);
+        // Readiness comes first and the receipts second: room may appear because earlier lines have
+        // failed, and this one must not then be stored after the hole.
+        self.publisher.wait_for_room().await;
+        while self.pending.front().is_some_and(PendingReceipt::is_ready) {
+            self.take_receipt().await?;
+        }
+        self.pending.push_back(self.publisher.send(message).await?);
+        Ok(())
+    }
+
+    /// Waits for the oldest receipt. It is cancel-safe.
+    async fn take_receipt(&mut self) -> Result<()> {
+        let Some(oldest) = self.pending.front_mut() else { return Ok(()) };
+        let receipt = oldest.await.map_err(|error| {
+            self.pending.clear();
+            let fate = match error.outcome() {
+                Outcome::NotStored => "was not stored",
+                Outcome::Unknown => "may or may not have been stored",
+            };
+            anyhow!(error).context(format!("message {} of the input {fate}", self.durable + 1))
+        })?;
+        self.pending.pop_front();
+        self.durable += 1;
+        self.ids = Some((self.ids.map_or(receipt.id(), |(first, _)| first), receipt.id()));
+        Ok(())
+    }
+
+    async fn finish(&mut self) -> Result<()> {
+        while !self.pending.is_empty() {
+            self.take_receipt().await?;
+        }
+        Ok(())
+    }
+}

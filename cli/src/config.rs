@@ -1,0 +1,123 @@
+//! Gives every flag its `OWLPOST_*` variable and its key in the configuration file.
+
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches};
+use toml::{Table, Value};
+
+use crate::args::Args;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Parses this process's arguments. For help and usage errors, it exits as clap does.
+pub(crate) fn parse() -> Result<Args> {
+    let mut command = with_variables(Args::command());
+    // A first, lenient pass finds the file, which may supply flags that are required.
+    let lenient = command.clone().ignore_errors(true).try_get_matches().unwrap_or_default();
+    if let (Ok(Some(path)), Some(name)) =
+        (lenient.try_get_one::<PathBuf>("config"), lenient.subcommand_name())
+    {
+        command = read_file(path)
+            .and_then(|file| with_file(command, name, &file))
+            .with_context(|| format!("in {}", path.display()))?;
+    }
+    Ok(Args::from_arg_matches(&command.get_matches())?)
+}
+
+fn with_variables(command: Command) -> Command {
+    let with_variable = |arg: Arg| match arg.get_long() {
+        Some(long) => {
+            let variable = format!("OWLPOST_{}", long.to_uppercase().replace('-', "_"));
+            arg.env(variable)
+        }
+        None => arg,
+    };
+    command.mut_args(with_variable).mut_subcommands(with_variables)
+}
+
+fn read_file(path: &Path) -> Result<Table> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "the file is larger than 1 MiB");
+    let text =
+        String::from_utf8(bytes).map_err(|_| anyhow!("the file is not UTF-8; save it as that"))?;
+    Ok(text.trim_start_matches('\u{feff}').parse()?)
+}
+
+/// Makes the file's values the defaults of the command `name`. A key at the top applies to each
+/// command that has that flag, and one in a command's table overrides it there.
+fn with_file(mut command: Command, name: &str, file: &Table) -> Result<Command> {
+    let (tables, top): (Vec<_>, Vec<_>) = file.iter().partition(|(_, value)| value.is_table());
+    let mut settings = Vec::new();
+    for (key, value) in top {
+        settings.push((known_flag(key, command.get_subcommands().chain([&command]))?, value));
+    }
+    for (table_name, table) in tables {
+        let Some(subcommand) = command.find_subcommand(table_name) else {
+            let names = command.get_subcommands().map(Command::get_name);
+            bail!("[{table_name}] is not a command{}", suggestion(table_name, names));
+        };
+        for (key, value) in table.as_table().into_iter().flatten() {
+            let flag = known_flag(key, [subcommand, &command])
+                .with_context(|| format!("[{table_name}]"))?;
+            settings.extend((table_name == name).then_some((flag, value)));
+        }
+    }
+
+    for (flag, value) in settings {
+        let owners = command.find_subcommand(name).into_iter().chain([&command]);
+        let found = owners.flat_map(Command::get_arguments).find(|a| a.get_long() == Some(&flag));
+        let Some(arg) = found.cloned() else { continue };
+        let values = checked_values(&arg, value).with_context(|| format!("the key `{flag}`"))?;
+        let set = |owner: Command| {
+            owner.mut_arg(arg.get_id(), |a| a.required(false).default_values(values))
+        };
+        command =
+            if arg.is_global_set() { set(command) } else { command.mut_subcommand(name, set) };
+    }
+    Ok(command)
+}
+
+/// The flag that `key` names, in which `_` may stand for `-`.
+fn known_flag<'a>(key: &str, commands: impl IntoIterator<Item = &'a Command>) -> Result<String> {
+    let flags = commands.into_iter().flat_map(Command::get_arguments).filter_map(Arg::get_long);
+    let (flags, flag): (Vec<_>, _) =
+        (flags.filter(|flag| *flag != "config").collect(), key.replace('_', "-"));
+    ensure!(flags.contains(&&*flag), "the key `{key}` is unknown{}", suggestion(&flag, flags));
+    Ok(flag)
+}
+
+fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let scored = known.into_iter().map(|name| (strsim::jaro(&typed.to_lowercase(), name), name));
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((0.7.., name)) => format!("; did you mean `{name}`?"),
+        _ => String::new(),
+    }
+}
+
+/// The value as the flag would be typed, checked here so that an error can name the file.
+fn checked_values(arg: &Arg, value: &Value) -> Result<Vec<String>> {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+    let values = match value {
+        Value::Array(items) if matches!(arg.get_action(), ArgAction::Append) => {
+            items.iter().map(text).collect()
+        }
+        Value::Array(items) => vec![items.iter().map(text).collect::<Vec<_>>().join(",")],
+        value => vec![text(value)],
+    };
+    ensure!(!values.is_empty(), "the list is empty");
+    let probe =
+        Command::new("").arg(Arg::new("value").value_parser(arg.get_value_parser().clone()));
+    for value in &values {
+        if let Err(error) = probe.clone().try_get_matches_from(["", "--", value]) {
+            let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}"));
+            bail!("{value:?} is not a valid value{}", cause.unwrap_or_default());
+        }
+    }
+    Ok(values)
+}

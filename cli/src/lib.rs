@@ -1,0 +1,38 @@
+//! The `owlpost` command: its configuration, and the wiring of hubs, proxies and clients.
+
+mod args;
+mod commands;
+mod config;
+mod lines;
+mod output;
+mod process;
+
+use std::process::ExitCode;
+
+use args::{Args, Command};
+
+/// Runs the command that this process's arguments name.
+pub fn main() -> ExitCode {
+    match config::parse().and_then(run) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            process::tell(format_args!("owlpost: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(args: Args) -> anyhow::Result<()> {
+    let runtime = process::prepare(&args.log, args.threads)?;
+    let result = runtime.block_on(async {
+        match args.command {
+            Command::Standalone(args) => commands::standalone::run(args).await,
+            Command::Proxy(args) => commands::proxy::run(args).await,
+            Command::Pub(args) => commands::publish::run(args).await,
+            Command::Sub(args) => commands::subscribe::run(args).await,
+        }
+    });
+    // A read of standard input, or a write to a full pipe, may never return.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,5 @@
+//! The `owlpost` command.
+
+fn main() -> std::process::ExitCode {
+    owlpost_cli::main()
+}

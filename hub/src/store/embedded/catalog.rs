@@ -1,0 +1,160 @@
+//! A small versioned map, kept in memory and logged in the journal like any topic.
+
+use std::{collections::BTreeMap, ops::Bound, sync::Arc};
+
+use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard};
+use prost::Message;
+
+use super::journal::{CATALOG, Journal, Lease};
+use crate::store::{Entry, StoreError, Urgency, Version, Versioned};
+
+/// A snapshot is taken once the changes since the last exceed this, and twice the map itself.
+const MIN_CHANGED_BYTES: usize = 256 << 10;
+
+/// One entry of the catalog's log: a change, or a snapshot of every key. Each entry's journal key
+/// is the position of the latest snapshot, where replay starts.
+#[derive(Message)]
+struct Changes {
+    #[prost(message, repeated, tag = "1")]
+    changes: Vec<Change>,
+}
+
+#[derive(Message)]
+struct Change {
+    #[prost(string, tag = "1")]
+    key: String,
+    /// Absent for a deletion.
+    #[prost(bytes = "vec", optional, tag = "2")]
+    value: Option<Vec<u8>>,
+    #[prost(uint64, tag = "3")]
+    version: Version,
+}
+
+#[derive(Debug)]
+pub(super) struct Catalog {
+    journal: Arc<Journal>,
+    lease: Lease,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// Changes appear here as they are queued, before they are durable.
+    map: BTreeMap<String, Versioned>,
+    map_bytes: usize,
+    /// A version is its entry's position plus one.
+    last_version: Version,
+    snapshot_position: u64,
+    changed_bytes: usize,
+}
+
+impl State {
+    fn apply(&mut self, Change { key, value, version }: Change) {
+        let size = |value: &[u8]| key.len() + value.len() + 16;
+        self.map_bytes -= self.map.remove(&key).map_or(0, |old| size(&old.value));
+        if let Some(value) = value {
+            self.map_bytes += size(&value);
+            self.map.insert(key, Versioned { value: value.into(), version });
+        }
+    }
+}
+
+impl Catalog {
+    pub(super) async fn load(journal: Arc<Journal>, lease: Lease) -> Result<Self, StoreError> {
+        let mut position = journal.last_key(CATALOG).unwrap_or(0);
+        journal.check_log(CATALOG, position, "the catalog")?;
+        let last_version = journal.held(lease)?.end;
+        let mut state = State { last_version, snapshot_position: position, ..State::default() };
+        while position < last_version {
+            for entry in journal.read(lease, position, 1 << 20).await? {
+                state.changed_bytes += entry.len();
+                let changes = Changes::decode(entry).map_err(|cause| {
+                    StoreError::Damaged(format!("entry {position} of the catalog: {cause}"))
+                })?;
+                changes.changes.into_iter().for_each(|change| state.apply(change));
+                position += 1;
+            }
+        }
+        Ok(Self { journal, lease, state: Mutex::new(state) })
+    }
+
+    /// Locks the map, so that a check and the change that depends on it are one step.
+    pub(super) fn lock(&self) -> Transaction<'_> {
+        Transaction { catalog: self, state: self.state.lock() }
+    }
+
+    /// Waits until the write `version`, and all that the journal took before it, is durable.
+    pub(super) async fn durable(&self, version: Version) -> Result<(), StoreError> {
+        match version.checked_sub(1) {
+            Some(position) => self.journal.durable(self.lease, position).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Gives up the entries before the latest snapshot.
+    pub(super) async fn trim(&self) -> Result<(), StoreError> {
+        let position = self.state.lock().snapshot_position;
+        if position > 0 {
+            self.durable(position + 1).await?;
+            self.journal.trim(CATALOG, position);
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct Transaction<'a> {
+    catalog: &'a Catalog,
+    state: MutexGuard<'a, State>,
+}
+
+impl Transaction<'_> {
+    pub(super) fn get(&self, key: &str) -> Option<&Versioned> {
+        self.state.map.get(key)
+    }
+
+    /// The keys that start with `prefix`, and their values.
+    pub(super) fn scan(&self, prefix: &str) -> impl Iterator<Item = (&str, &Bytes)> {
+        let from = self.state.map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        from.take_while(move |(key, _)| key.starts_with(prefix)).map(|(key, v)| (&**key, &v.value))
+    }
+
+    pub(super) fn last_version(&self) -> Version {
+        self.state.last_version
+    }
+
+    /// Queues a write, or a deletion if `value` is `None`.
+    pub(super) fn set(&mut self, key: &str, value: Option<Vec<u8>>) -> Result<Version, StoreError> {
+        let version = self.state.last_version + 1;
+        let mut entry = Changes { changes: vec![Change { key: key.into(), value, version }] };
+        self.state.changed_bytes +=
+            self.append(&entry, self.state.snapshot_position, Urgency::Bookkeeping)?;
+        entry.changes.drain(..).for_each(|change| self.state.apply(change));
+        if self.state.changed_bytes > MIN_CHANGED_BYTES.max(2 * self.state.map_bytes) {
+            self.snapshot();
+        }
+        Ok(version)
+    }
+
+    fn snapshot(&mut self) {
+        let change = |(key, versioned): (&String, &Versioned)| Change {
+            key: key.clone(),
+            value: Some(versioned.value.to_vec()),
+            version: versioned.version,
+        };
+        let entry = Changes { changes: self.state.map.iter().map(change).collect() };
+        let position = self.state.last_version;
+        // If there is no room, replay starts further back until the next attempt.
+        if self.append(&entry, position, Urgency::Ordinary).is_ok() {
+            self.state.snapshot_position = position;
+        }
+        self.state.changed_bytes = 0;
+    }
+
+    fn append(&mut self, entry: &Changes, key: u64, urgency: Urgency) -> Result<usize, StoreError> {
+        let bytes = entry.encode_to_vec();
+        let entry = Entry { key, parts: &[&bytes], urgency };
+        self.state.last_version = self.catalog.journal.append(self.catalog.lease, entry)? + 1;
+        Ok(bytes.len())
+    }
+}

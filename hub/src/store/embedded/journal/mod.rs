@@ -1,0 +1,273 @@
+//! Many logs in one sequence of segment files, so that one sync covers them all.
+//!
+//! Appends gather in memory. The writer takes whatever has gathered, writes it as one commit and
+//! syncs it, while the next commit gathers. A segment that has grown to its size is sealed with an
+//! index, so starting up reads only those indexes and the active segment.
+
+mod format;
+mod index;
+mod read;
+mod reclaim;
+mod recovery;
+mod writer;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use format::{COMMIT_HEADER_BYTES, ENTRY_HEADER_BYTES, EntryHeader, SegmentName, Slot};
+use index::LogIndex;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio_util::sync::CancellationToken;
+use writer::Writer;
+
+use super::{
+    StoreConfig,
+    disk::{Disk, DiskFile, offload},
+};
+use crate::store::{Entry, StoreError, Urgency};
+
+pub(super) type LogId = u64;
+
+/// The log that says what the others are.
+pub(super) const CATALOG: LogId = 0;
+
+/// Space that messages leave for bookkeeping, and that bookkeeping leaves for the catalog.
+const BOOKKEEPING_RESERVE_BYTES: u64 = 2 << 20;
+const CATALOG_RESERVE_BYTES: u64 = 512 << 10;
+
+/// The most that an entry adds to its segment's footer.
+const FOOTER_BYTES_PER_ENTRY: u64 = (format::SLOT_BYTES + format::SPAN_BYTES) as u64;
+
+/// How often a disk that was short of space is tried again.
+const SPACE_PROBE_INTERVAL: Duration = Duration::from_millis(250);
+
+/// The right to write one log, until it is opened with a higher epoch.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Lease {
+    pub(super) log: LogId,
+    pub(super) epoch: u64,
+}
+
+/// Dropping it stops the writer.
+#[derive(Debug)]
+pub(super) struct Journal(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    disk: Arc<dyn Disk>,
+    state: Mutex<State>,
+    has_work: Notify,
+    /// The writer has stopped, and has let go of the directory.
+    stopped: CancellationToken,
+}
+
+#[derive(Debug)]
+struct State {
+    logs: HashMap<LogId, LogState>,
+    /// The size of each sealed segment.
+    sealed: BTreeMap<SegmentName, u64>,
+    active: (SegmentName, Arc<dyn DiskFile>),
+    active_bytes: u64,
+    gathering: Commit,
+    /// Space that is allocated on the disk and unwritten. Appends are admitted against it, so a full
+    /// disk is a refusal here, and never a failed write.
+    allocated_bytes: u64,
+    /// The part of that which admitted entries will take.
+    promised_bytes: u64,
+    is_short_of_space: bool,
+    roll_request: Option<oneshot::Sender<()>>,
+    /// Set once appends are refused for good.
+    end: Option<StoreError>,
+}
+
+#[derive(Debug, Default)]
+struct LogState {
+    epoch: u64,
+    next_position: u64,
+    index: LogIndex,
+    progress: Arc<Notify>,
+}
+
+/// The entries of one write.
+#[derive(Debug, Default)]
+struct Commit {
+    /// Starts with room for the header.
+    bytes: Vec<u8>,
+    /// Offsets count from the start of the commit.
+    slots: Vec<(LogId, Slot)>,
+    promised_bytes: u64,
+}
+
+impl State {
+    fn leased(&mut self, lease: Lease) -> Result<&mut LogState, StoreError> {
+        self.logs
+            .get_mut(&lease.log)
+            .filter(|log| log.epoch == lease.epoch)
+            .ok_or(StoreError::Fenced)
+    }
+}
+
+impl Journal {
+    /// Recovers the journal, and returns it with the catalog's lease. The other logs are unchecked
+    /// until [`keep_only`](Self::keep_only).
+    pub(super) async fn open(
+        disk: Arc<dyn Disk>,
+        config: StoreConfig,
+    ) -> Result<(Self, Lease), StoreError> {
+        let recover = {
+            let disk = disk.clone();
+            move || Writer::recover(disk, config)
+        };
+        let writer = offload(&*disk, recover).await??;
+        let journal = Self(writer.shared());
+        if disk.blocks() {
+            // A thread of its own costs one wake-up per commit, where the blocking pool costs two.
+            let runtime = tokio::runtime::Handle::current();
+            let thread = std::thread::Builder::new().name("owlpost-journal".into());
+            thread.spawn(move || runtime.block_on(writer.run()))?;
+        } else {
+            tokio::spawn(writer.run());
+        }
+        tokio::spawn(probe_for_space(Arc::downgrade(&journal.0)));
+        Ok((journal, Lease { log: CATALOG, epoch: 0 }))
+    }
+
+    /// Trims `log` to `first`, and checks that nothing after that is missing.
+    pub(super) fn check_log(&self, log: LogId, first: u64, name: &str) -> Result<(), StoreError> {
+        let mut state = self.0.state.lock();
+        let log = state.logs.entry(log).or_default();
+        log.index.trim(first);
+        log.next_position = log.index.held().end;
+        match log.index.first_missing() {
+            Some(position) => Err(StoreError::Damaged(format!("{name} lacks entry {position}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Forgets the logs that had been deleted before the journal was opened.
+    pub(super) fn keep_only(&self, is_kept: impl Fn(LogId) -> bool) {
+        self.0.state.lock().logs.retain(|log, _| *log == CATALOG || is_kept(*log));
+    }
+
+    pub(super) fn last_key(&self, log: LogId) -> Option<u64> {
+        self.0.state.lock().logs.get(&log)?.index.last_key()
+    }
+
+    /// Makes `lease` the only valid one for its log, and creates the log if need be.
+    pub(super) fn fence(&self, lease: Lease) {
+        let mut state = self.0.state.lock();
+        let log = state.logs.entry(lease.log).or_default();
+        log.epoch = lease.epoch;
+        log.progress.notify_waiters();
+    }
+
+    pub(super) fn delete(&self, log: LogId) {
+        if let Some(log) = self.0.state.lock().logs.remove(&log) {
+            log.progress.notify_waiters();
+        }
+    }
+
+    pub(super) fn trim(&self, log: LogId, position: u64) {
+        if let Some(log) = self.0.state.lock().logs.get_mut(&log) {
+            log.index.trim(position);
+        }
+    }
+
+    pub(super) fn held(&self, lease: Lease) -> Result<Range<u64>, StoreError> {
+        Ok(self.0.state.lock().leased(lease)?.index.held())
+    }
+
+    pub(super) fn append(&self, lease: Lease, entry: Entry<'_>) -> Result<u64, StoreError> {
+        let length = ENTRY_HEADER_BYTES + entry.parts.iter().map(|part| part.len()).sum::<usize>();
+        let cost = (COMMIT_HEADER_BYTES + length) as u64 + FOOTER_BYTES_PER_ENTRY;
+        let reserve = match entry.urgency {
+            Urgency::Ordinary => BOOKKEEPING_RESERVE_BYTES,
+            Urgency::Bookkeeping if lease.log != CATALOG => CATALOG_RESERVE_BYTES,
+            Urgency::Bookkeeping => 0,
+        };
+
+        let mut state = self.0.state.lock();
+        if let Some(end) = &state.end {
+            return Err(end.clone());
+        }
+        if state.promised_bytes + cost + reserve > state.allocated_bytes {
+            return Err(if state.is_short_of_space {
+                StoreError::Full
+            } else {
+                StoreError::Overloaded
+            });
+        }
+        let log = state.leased(lease)?;
+        let position = log.next_position;
+        log.next_position += 1;
+        state.promised_bytes += cost;
+
+        let commit = &mut state.gathering;
+        let is_first = commit.slots.is_empty();
+        if is_first {
+            commit.bytes.resize(COMMIT_HEADER_BYTES, 0);
+        }
+        let slot =
+            Slot { offset: commit.bytes.len() as u64, length: length as u32, key: entry.key };
+        EntryHeader { log: lease.log, position, key: entry.key }
+            .encode(entry.parts, &mut commit.bytes);
+        commit.slots.push((lease.log, slot));
+        commit.promised_bytes += cost;
+        drop(state);
+        if is_first {
+            self.0.has_work.notify_one();
+        }
+        Ok(position)
+    }
+
+    pub(super) async fn durable(&self, lease: Lease, position: u64) -> Result<u64, StoreError> {
+        loop {
+            let progress = {
+                let mut state = self.0.state.lock();
+                let log = state.leased(lease)?;
+                let (end, progress) = (log.index.held().end, log.progress.clone());
+                if position < end {
+                    return Ok(end);
+                }
+                if self.0.stopped.is_cancelled() {
+                    return Err(state.end.clone().unwrap_or(StoreError::Closed));
+                }
+                progress.notified_owned()
+            };
+            progress.await;
+        }
+    }
+
+    /// Writes what is queued, and stops the writer.
+    pub(super) fn close(&self) {
+        self.0.state.lock().end.get_or_insert(StoreError::Closed);
+        self.0.has_work.notify_one();
+    }
+
+    /// Waits until the writer has stopped, and says why.
+    pub(super) async fn stopped(&self) -> StoreError {
+        self.0.stopped.cancelled().await;
+        self.0.state.lock().end.clone().unwrap_or(StoreError::Closed)
+    }
+}
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+async fn probe_for_space(shared: Weak<Shared>) {
+    loop {
+        tokio::time::sleep(SPACE_PROBE_INTERVAL).await;
+        let Some(shared) = shared.upgrade() else { return };
+        if shared.state.lock().is_short_of_space {
+            shared.has_work.notify_one();
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The log seam on the journal. The catalog maps each topic to a log of the journal.
+
+use std::{collections::HashSet, ops::Range, sync::Arc};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use owlpost_protocol::Topic;
+use prost::Message;
+
+use super::{
+    catalog::{Catalog, Transaction},
+    journal::{Journal, Lease, LogId},
+    removed::RemovedSegments,
+};
+use crate::store::{Entry, Log, LogStore, StoreError};
+
+const PREFIX: &str = "log/";
+
+#[derive(Clone, Copy, Message)]
+struct LogRecord {
+    /// A catalog version, and so never used twice, even for a topic that is deleted and made again.
+    #[prost(uint64, tag = "1")]
+    id: LogId,
+    #[prost(uint64, tag = "2")]
+    epoch: u64,
+    /// Earlier positions have been trimmed.
+    #[prost(uint64, tag = "3")]
+    first: u64,
+}
+
+impl LogRecord {
+    fn parse(key: &str, value: &[u8]) -> Result<Self, StoreError> {
+        Self::decode(value)
+            .map_err(|cause| StoreError::Damaged(format!("the record {key:?}: {cause}")))
+    }
+
+    fn get(catalog: &Transaction<'_>, key: &str) -> Result<Option<Self>, StoreError> {
+        catalog.get(key).map(|record| Self::parse(key, &record.value)).transpose()
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct EmbeddedLogs {
+    journal: Arc<Journal>,
+    catalog: Arc<Catalog>,
+    reclaiming: tokio::sync::Mutex<()>,
+}
+
+impl EmbeddedLogs {
+    /// Checks that no segment is missing, and that each log is whole.
+    pub(super) fn check(journal: Arc<Journal>, catalog: Arc<Catalog>) -> Result<Self, StoreError> {
+        let records = catalog.lock();
+        RemovedSegments::get(&records)?.check(&journal.segment_numbers())?;
+        let mut ids = HashSet::new();
+        for (key, value) in records.scan(PREFIX) {
+            let record = LogRecord::parse(key, value)?;
+            journal.check_log(record.id, record.first, &format!("{key:?}"))?;
+            ids.insert(record.id);
+        }
+        journal.keep_only(|id| ids.contains(&id));
+        drop(records);
+        Ok(Self { journal, catalog, reclaiming: tokio::sync::Mutex::default() })
+    }
+}
+
+#[async_trait]
+impl LogStore for EmbeddedLogs {
+    async fn open(&self, topic: &Topic, epoch: u64) -> Result<Arc<dyn Log>, StoreError> {
+        let key = format!("{PREFIX}{topic}");
+        let (lease, version) = {
+            let mut catalog = self.catalog.lock();
+            let record = match LogRecord::get(&catalog, &key)? {
+                Some(record) if record.epoch >= epoch => return Err(StoreError::Fenced),
+                Some(record) => LogRecord { epoch, ..record },
+                None => LogRecord { id: catalog.last_version() + 1, epoch, first: 0 },
+            };
+            let lease = Lease { log: record.id, epoch };
+            // Fencing first puts the old writer's last entry ahead of the record in the journal, so
+            // waiting for the record waits for that entry too.
+            self.journal.fence(lease);
+            (lease, catalog.set(&key, Some(record.encode_to_vec()))?)
+        };
+        self.catalog.durable(version).await?;
+        let (journal, catalog) = (self.journal.clone(), self.catalog.clone());
+        Ok(Arc::new(EmbeddedLog { journal, catalog, key, lease }))
+    }
+
+    async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError> {
+        let key = format!("{PREFIX}{topic}");
+        let (record, version) = {
+            let mut catalog = self.catalog.lock();
+            match LogRecord::get(&catalog, &key)? {
+                Some(record) if record.epoch > epoch => return Err(StoreError::Fenced),
+                Some(record) => (Some(record), catalog.set(&key, None)?),
+                None => (None, catalog.last_version()),
+            }
+        };
+        // Its space may be given back only once no restart can bring the log back.
+        self.catalog.durable(version).await?;
+        record.iter().for_each(|record| self.journal.delete(record.id));
+        Ok(())
+    }
+
+    async fn reclaim(&self) -> Result<(), StoreError> {
+        let _one_at_a_time = self.reclaiming.lock().await;
+        self.catalog.trim().await?;
+        let waste = self.journal.find_waste().await;
+        let version = RemovedSegments::add(&mut self.catalog.lock(), waste.dead_numbers())?;
+        self.catalog.durable(version).await?;
+        self.journal.remove_waste(waste).await
+    }
+}
+
+struct EmbeddedLog {
+    journal: Arc<Journal>,
+    catalog: Arc<Catalog>,
+    key: String,
+    lease: Lease,
+}
+
+#[async_trait]
+impl Log for EmbeddedLog {
+    fn held(&self) -> Result<Range<u64>, StoreError> {
+        self.journal.held(self.lease)
+    }
+
+    fn append(&self, entry: Entry<'_>) -> Result<u64, StoreError> {
+        self.journal.append(self.lease, entry)
+    }
+
+    async fn durable(&self, position: u64) -> Result<u64, StoreError> {
+        self.journal.durable(self.lease, position).await
+    }
+
+    async fn find(&self, key: u64) -> Result<u64, StoreError> {
+        self.journal.find(self.lease, key).await
+    }
+
+    async fn read(&self, position: u64, max_bytes: usize) -> Result<Vec<Bytes>, StoreError> {
+        self.journal.read(self.lease, position, max_bytes).await
+    }
+
+    async fn trim(&self, position: u64) -> Result<(), StoreError> {
+        let (first, version) = {
+            let mut catalog = self.catalog.lock();
+            let end = self.held()?.end;
+            let record = LogRecord::get(&catalog, &self.key)?.filter(|r| r.id == self.lease.log);
+            let mut record = record.ok_or(StoreError::Fenced)?;
+            record.first = record.first.max(position.min(end));
+            (record.first, catalog.set(&self.key, Some(record.encode_to_vec()))?)
+        };
+        self.catalog.durable(version).await?;
+        self.journal.trim(self.lease.log, first);
+        Ok(())
+    }
+}

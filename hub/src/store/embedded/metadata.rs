@@ -1,0 +1,147 @@
+//! The metadata seam on the catalog. Liveness and watches need no disk: every hub is in this process.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Weak},
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::catalog::Catalog;
+use crate::store::{Metadata, StoreError, Version, Versioned, Watch};
+
+const PREFIX: &str = "meta/";
+
+/// What the sessions of one store share.
+#[derive(Debug, Default)]
+pub(super) struct Sessions {
+    last_id: u64,
+    announced: BTreeMap<u64, Bytes>,
+    watchers: Vec<Weak<Watcher>>,
+}
+
+#[derive(Debug)]
+struct Watcher {
+    prefix: String,
+    changed: Mutex<BTreeSet<String>>,
+    has_change: Notify,
+}
+
+pub(super) struct EmbeddedMetadata {
+    id: u64,
+    catalog: Arc<Catalog>,
+    sessions: Arc<Mutex<Sessions>>,
+}
+
+impl EmbeddedMetadata {
+    pub(super) fn new(catalog: Arc<Catalog>, sessions: Arc<Mutex<Sessions>>) -> Self {
+        let id = {
+            let mut sessions = sessions.lock();
+            sessions.last_id += 1;
+            sessions.last_id
+        };
+        Self { id, catalog, sessions }
+    }
+
+    async fn swap(
+        &self,
+        key: &str,
+        value: Option<Bytes>,
+        expected: Option<Version>,
+    ) -> Result<Version, StoreError> {
+        let version = {
+            let (mut catalog, stored_key) = (self.catalog.lock(), format!("{PREFIX}{key}"));
+            if catalog.get(&stored_key).map(|record| record.version) != expected {
+                return Err(StoreError::Conflict);
+            }
+            catalog.set(&stored_key, value.map(Into::into))?
+        };
+        // Watchers can be told already, since their reads wait for the write to be durable.
+        self.sessions.lock().watchers.retain(|watcher| {
+            let Some(watcher) = watcher.upgrade() else { return false };
+            if key.starts_with(&watcher.prefix) {
+                watcher.changed.lock().insert(key.into());
+                watcher.has_change.notify_one();
+            }
+            true
+        });
+        self.catalog.durable(version).await?;
+        Ok(version)
+    }
+}
+
+#[async_trait]
+impl Metadata for EmbeddedMetadata {
+    async fn get(&self, key: &str) -> Result<Option<Versioned>, StoreError> {
+        let (record, last_version) = {
+            let catalog = self.catalog.lock();
+            (catalog.get(&format!("{PREFIX}{key}")).cloned(), catalog.last_version())
+        };
+        self.catalog.durable(record.as_ref().map_or(last_version, |record| record.version)).await?;
+        Ok(record)
+    }
+
+    async fn put(
+        &self,
+        key: &str,
+        value: Bytes,
+        expected: Option<Version>,
+    ) -> Result<Version, StoreError> {
+        self.swap(key, Some(value), expected).await
+    }
+
+    async fn delete(&self, key: &str, expected: Version) -> Result<(), StoreError> {
+        self.swap(key, None, Some(expected)).await.map(drop)
+    }
+
+    async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError> {
+        let watcher = Arc::new(Watcher {
+            prefix: prefix.into(),
+            changed: Mutex::default(),
+            has_change: Notify::new(),
+        });
+        self.sessions.lock().watchers.push(Arc::downgrade(&watcher));
+        let (catalog, prefix) = (self.catalog.lock(), format!("{PREFIX}{prefix}"));
+        watcher
+            .changed
+            .lock()
+            .extend(catalog.scan(&prefix).map(|(key, _)| key[PREFIX.len()..].into()));
+        Ok(Box::new(watcher))
+    }
+
+    async fn announce(&self, value: Bytes) -> Result<(), StoreError> {
+        self.sessions.lock().announced.insert(self.id, value);
+        Ok(())
+    }
+
+    async fn members(&self) -> Result<Vec<Bytes>, StoreError> {
+        Ok(self.sessions.lock().announced.values().cloned().collect())
+    }
+
+    async fn leave(&self) {
+        self.sessions.lock().announced.remove(&self.id);
+    }
+}
+
+impl Drop for EmbeddedMetadata {
+    fn drop(&mut self) {
+        self.sessions.lock().announced.remove(&self.id);
+    }
+}
+
+#[async_trait]
+impl Watch for Arc<Watcher> {
+    async fn next(&mut self) -> String {
+        // A long list of keys must not keep other tasks from their turn.
+        tokio::task::coop::consume_budget().await;
+        loop {
+            if let Some(key) = self.changed.lock().pop_first() {
+                return key;
+            }
+            self.has_change.notified().await;
+        }
+    }
+}

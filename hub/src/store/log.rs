@@ -1,0 +1,72 @@
+//! The log seam: fenced append, read and trim.
+
+use std::{ops::Range, sync::Arc};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use owlpost_protocol::Topic;
+
+use super::StoreError;
+
+/// Holds one log for each topic.
+#[async_trait]
+pub trait LogStore: Send + Sync + 'static {
+    /// Opens the topic's log for writing, and creates it if need be.
+    ///
+    /// This fences earlier writers: whatever they were told is durable is in the log, and nothing
+    /// of theirs is added later. It fails with [`StoreError::Fenced`] unless `epoch` is higher than
+    /// any that the log was opened with.
+    async fn open(&self, topic: &Topic, epoch: u64) -> Result<Arc<dyn Log>, StoreError>;
+
+    /// Deletes the topic's log, unless it has been opened with an epoch above `epoch`.
+    async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError>;
+
+    /// Gives back the space of what has been trimmed or deleted.
+    async fn reclaim(&self) -> Result<(), StoreError>;
+}
+
+/// A sequence of entries, at positions that count from 0.
+#[async_trait]
+pub trait Log: Send + Sync + 'static {
+    /// The positions that are durable and not trimmed.
+    fn held(&self) -> Result<Range<u64>, StoreError>;
+
+    /// Queues an entry, and returns its position. Entries become durable in order. After an error
+    /// the entry has not been queued.
+    fn append(&self, entry: Entry<'_>) -> Result<u64, StoreError>;
+
+    /// Waits until the entry at `position` is durable, and returns the position after the last one
+    /// that is. After an error, the fate of the queued entries is unknown until the log is opened
+    /// again. It is cancel-safe.
+    async fn durable(&self, position: u64) -> Result<u64, StoreError>;
+
+    /// The first position held whose entry's key is at least `key`, or else the end of the log.
+    async fn find(&self, key: u64) -> Result<u64, StoreError>;
+
+    /// Reads consecutive entries from `position`: at least one, and no more once `max_bytes` is
+    /// reached.
+    async fn read(&self, position: u64, max_bytes: usize) -> Result<Vec<Bytes>, StoreError>;
+
+    /// Gives up the durable entries before `position`.
+    async fn trim(&self, position: u64) -> Result<(), StoreError>;
+}
+
+/// An entry to append.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry<'a> {
+    /// What [`Log::find`] searches by. Keys never fall along a log.
+    pub key: u64,
+    /// The content, which is read back as one piece.
+    pub parts: &'a [&'a [u8]],
+    /// Whether it may use the space that is kept in reserve.
+    pub urgency: Urgency,
+}
+
+/// How long an entry is still accepted as the disk fills up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// Messages, which are refused first.
+    Ordinary,
+    /// Acks and deletions, without which a full disk could not be freed.
+    Bookkeeping,
+}

@@ -1,0 +1,314 @@
+//! Handles attaches, acks, detaches and unsubscribes, as `rules` decides them.
+
+use std::time::Duration;
+
+use owlpost_protocol::{
+    Ack, Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, MessageId, Mode,
+    Position, Preferences, Read, Reply, Start, SubscriberId, Unsubscribe, frame::Flow,
+};
+use owlpost_server::Responder;
+use tokio::time::Instant;
+
+use super::{
+    delivery::{Attachment, AttachmentKey},
+    entry::Change,
+    pace::Pace,
+    rules::{self, Occupancy, Subscription},
+    serving::{Deferred, Serving, Unlogged},
+    state::store_subscription,
+};
+
+/// A stock client closes a subscription by closing its socket, and may be back on a new one before
+/// that has been noticed. Its attach waits this long for the old one to end before it is refused.
+const STOCK_GRACE: Duration = Duration::from_millis(200);
+
+/// What this owner knows of a subscription beyond its stored state.
+#[derive(Default)]
+pub(super) struct Seat {
+    occupant: Option<Occupant>,
+    /// The subscription exists for certain once the log is durable up to here.
+    created_by: u64,
+    waiter: Option<Box<Waiter>>,
+}
+
+struct Occupant {
+    key: AttachmentKey,
+    is_admin: bool,
+    label: String,
+}
+
+struct Waiter {
+    attach: Box<Attach>,
+    responder: Responder,
+    refusal: Error,
+    until: Instant,
+}
+
+impl Seat {
+    fn occupancy(&self) -> Occupancy {
+        match &self.occupant {
+            None => Occupancy::Free,
+            Some(occupant) if occupant.is_admin => Occupancy::HeldByAdmin,
+            Some(_) => Occupancy::Held,
+        }
+    }
+
+    pub(super) fn dismiss_waiter(&mut self) {
+        if let Some(waiter) = self.waiter.take() {
+            waiter.responder.send(Err(waiter.refusal));
+        }
+    }
+}
+
+/// The key of the attachment that a request asks for, unless its client has gone.
+fn wanted_key(responder: &Responder) -> Result<AttachmentKey, Error> {
+    let gone = || Error::new(ErrorKind::Unavailable, "the attachment was given up");
+    let handle = responder.wanted_handle().ok_or_else(gone)?;
+    Ok(AttachmentKey { channel_id: responder.channel().id(), handle })
+}
+
+impl Serving {
+    pub(super) fn attach(&mut self, attach: Box<Attach>, responder: Responder) {
+        let refusal = match wanted_key(&responder).and_then(|key| Ok((key, self.admit(&attach)?))) {
+            Ok((key, attached)) => return self.seat(key, *attach, attached, responder),
+            Err(refusal) => refusal,
+        };
+        let is_stock_and_busy = attach.ticket.is_none() && refusal.kind() == ErrorKind::Busy;
+        match self.seats.get_mut(&attach.subscriber) {
+            Some(seat) if is_stock_and_busy && seat.waiter.is_none() => {
+                let until = Instant::now() + STOCK_GRACE;
+                seat.waiter = Some(Box::new(Waiter { attach, responder, refusal, until }));
+                self.schedule_tick();
+            }
+            _ => responder.send(Err(refusal)),
+        }
+    }
+
+    /// Judges an attach and, if it may go ahead, records it and displaces the holder. A refusal has
+    /// changed nothing.
+    fn admit(&mut self, attach: &Attach) -> Result<Attached, Error> {
+        let subscriber = &attach.subscriber;
+        let existing = self.state.subscriptions.get(subscriber);
+        let displacement =
+            rules::judge_attach(existing, self.occupancy(subscriber), self.epoch, attach)?;
+        let number = AttachmentNumber::new(self.epoch, self.last_counter + 1);
+        let is_new = existing.is_none();
+        let subscription = match existing {
+            Some(existing) => existing.attached(attach, number, self.delivery.last_id)?,
+            None => self.create(attach, number)?,
+        };
+        self.last_counter += 1;
+
+        let mut attached = Attached::new(number, subscription.cursor.saturating_add(1));
+        attached.acks_from = subscription.acks_from;
+        attached.preferences = subscription.preferences.clone();
+        // The creator's retry says so too, since its first answer was lost.
+        attached.created = is_new
+            || (subscription.creation.id == attach.holder
+                && attach.ticket.is_some_and(|ticket| ticket.first.is_none()));
+        self.state.subscriptions.insert(subscriber.clone(), subscription);
+        if !is_new {
+            // A takeover does not wait for the disk, nor fail with it: the tick tries again.
+            self.log_later(subscriber, Unlogged::Everything);
+            let _ = self.log_changes(subscriber);
+        }
+        if let Some(reason) = displacement {
+            self.evict(subscriber, reason);
+        }
+        Ok(attached)
+    }
+
+    fn create(&mut self, attach: &Attach, number: AttachmentNumber) -> Result<Subscription, Error> {
+        let limit = self.environment.config.max_subscriptions;
+        if self.state.subscriptions.len() >= limit {
+            let why = format!("the topic has reached its limit of {limit} subscriptions");
+            return Err(Error::new(ErrorKind::LimitReached, why));
+        }
+        let subscription = Subscription::new(attach, number, self.first_id(attach.start) - 1)
+            .attached(attach, number, self.delivery.last_id)?;
+        let change = Change::Subscription(store_subscription(&attach.subscriber, &subscription));
+        self.recorder.append(&self.state, change)?;
+        self.seats.entry(attach.subscriber.clone()).or_default().created_by = self.recorder.end();
+        Ok(subscription)
+    }
+
+    fn seat(
+        &mut self,
+        key: AttachmentKey,
+        attach: Attach,
+        attached: Attached,
+        responder: Responder,
+    ) {
+        let Attach { subscriber, mode, label, credit, .. } = attach;
+        let number = attached.number;
+        tracing::debug!(topic = ?self.name, ?subscriber, %number, ?mode, ?label, "attached");
+        let seat = self.seats.entry(subscriber.clone()).or_default();
+        seat.occupant = Some(Occupant { key, is_admin: mode == Mode::Admin, label });
+        let is_durable = seat.created_by <= self.durable_end();
+
+        let pace = Pace::new(attached.next_id, credit, &attached.preferences);
+        let (channel, subscriber) = (responder.channel().clone(), Some(subscriber));
+        let attachment = Attachment { channel, number, subscriber, pace, is_answered: false };
+        self.delivery.attachments.insert(key, attachment);
+        let answer = Deferred::Attached(key, responder, Reply::Attached(attached));
+        if is_durable { self.carry_out(answer) } else { self.defer(answer) }
+    }
+
+    pub(super) fn answer_attach(&mut self, key: AttachmentKey, responder: Responder, reply: Reply) {
+        match self.delivery.attachments.get_mut(&key) {
+            Some(attachment) => {
+                responder.send(Ok(reply));
+                attachment.is_answered = true;
+                self.delivery.pump(&self.environment.cache, vec![key]);
+            }
+            // It ended while its creation was being synced. The SDK has kept the reason.
+            None if responder.channel().is_extended() => responder.send(Ok(reply)),
+            // A stock client has dropped the event, and would wait for deliveries for ever.
+            None => {
+                responder.send(Err(Error::new(ErrorKind::Busy, "the attachment has ended already")))
+            }
+        }
+    }
+
+    pub(super) fn read(&mut self, read: &Read, responder: Responder) {
+        let key = match wanted_key(&responder) {
+            Ok(_) if read.first.is_some_and(|first| first.epoch() < self.state.first_epoch) => {
+                return responder
+                    .send(Err(Error::new(ErrorKind::Deleted, "the topic has been deleted")));
+            }
+            Ok(key) => key,
+            Err(error) => return responder.send(Err(error)),
+        };
+        self.last_counter += 1;
+        let number = AttachmentNumber::new(self.epoch, self.last_counter);
+        let next_id = self.first_id(read.start);
+        let pace = Pace::new(next_id, read.credit, &Preferences::default());
+        let channel = responder.channel().clone();
+        let attachment = Attachment { channel, number, subscriber: None, pace, is_answered: false };
+        self.delivery.attachments.insert(key, attachment);
+        self.answer_attach(key, responder, Reply::Attached(Attached::new(number, next_id)));
+    }
+
+    fn first_id(&self, start: Start) -> MessageId {
+        match start {
+            // After the last durable message: the ids beyond it could yet go to other messages.
+            Start::Latest => self.delivery.last_id + 1,
+            Start::Id(id) => id.max(1),
+            _ => 1,
+        }
+    }
+
+    pub(super) fn flow(&mut self, channel_id: u64, flows: impl Iterator<Item = Flow>) {
+        let mut keys = Vec::new();
+        for Flow { handle, credit, acked } in flows {
+            let key = AttachmentKey { channel_id, handle };
+            let Some(attachment) = self.delivery.attachments.get_mut(&key) else { continue };
+            attachment.pace.grant(credit);
+            if let (Some(id), Some(subscriber)) = (acked, attachment.subscriber.clone()) {
+                let position = Position { id, number: attachment.number };
+                // Nobody waits for an answer. A flush would get the error.
+                let _ = self.ack(&subscriber, position);
+            }
+            keys.push(key);
+        }
+        keys.dedup();
+        self.delivery.pump(&self.environment.cache, keys);
+    }
+
+    pub(super) fn flush_ack(&mut self, ack: &Ack) -> Result<Reply, Error> {
+        let holder = self.ack(&ack.subscriber, ack.position)?;
+        self.delivery.pump(&self.environment.cache, holder.into_iter().collect());
+        self.log_changes(&ack.subscriber)?;
+        Ok(Reply::Done)
+    }
+
+    /// Moves the cursor, and returns the attachment whose window that has opened.
+    fn ack(
+        &mut self,
+        id: &SubscriberId,
+        position: Position,
+    ) -> Result<Option<AttachmentKey>, Error> {
+        let deleted = || Error::new(ErrorKind::Deleted, "the subscription has been deleted");
+        let subscription = self.state.subscriptions.get_mut(id).ok_or_else(deleted)?;
+        if !subscription.ack(position, self.delivery.last_id)? {
+            return Ok(None);
+        }
+        self.log_later(id, Unlogged::Cursor);
+        let key = self.occupant_key(id);
+        if let Some(attachment) = key.and_then(|key| self.delivery.attachments.get_mut(&key)) {
+            attachment.pace.acked(position.id);
+        }
+        Ok(key)
+    }
+
+    pub(super) fn unsubscribe(&mut self, unsubscribe: &Unsubscribe) -> Result<Reply, Error> {
+        let subscriber = &unsubscribe.subscriber;
+        let missing = || {
+            Error::new(
+                ErrorKind::NotFound,
+                format!("the subscription {subscriber:?} does not exist"),
+            )
+        };
+        let subscription = self.state.subscriptions.get(subscriber).ok_or_else(missing)?;
+        subscription.judge_unsubscribe(self.occupancy(subscriber), unsubscribe.number)?;
+        self.recorder.append(&self.state, Change::Unsubscribed(subscriber.to_string()))?;
+        self.state.subscriptions.remove(subscriber);
+        self.evict(subscriber, EndReason::Deleted);
+        self.seats.remove(subscriber).iter_mut().for_each(Seat::dismiss_waiter);
+        Ok(Reply::Done)
+    }
+
+    /// Ends an attachment that its client has closed or lost.
+    pub(super) fn detach(&mut self, key: AttachmentKey) {
+        let subscriber = self.remove(key, "closed").and_then(|attachment| attachment.subscriber);
+        if let Some(waiter) = subscriber.and_then(|id| self.seats.get_mut(&id)?.waiter.take()) {
+            self.attach(waiter.attach, waiter.responder);
+        }
+    }
+
+    /// Ends an attachment, and tells its client why.
+    pub(super) fn end(&mut self, key: AttachmentKey, reason: EndReason) {
+        if let Some(attachment) = self.remove(key, reason) {
+            attachment.channel.end(key.handle, reason);
+        }
+    }
+
+    pub(super) fn refuse_overdue(&mut self, now: Instant) {
+        let mut is_anyone_waiting = false;
+        for seat in self.seats.values_mut() {
+            if seat.waiter.as_ref().is_some_and(|waiter| waiter.until <= now) {
+                seat.dismiss_waiter();
+            }
+            is_anyone_waiting |= seat.waiter.is_some();
+        }
+        if is_anyone_waiting {
+            self.schedule_tick();
+        }
+    }
+
+    fn evict(&mut self, subscriber: &SubscriberId, reason: EndReason) {
+        if let Some(key) = self.occupant_key(subscriber) {
+            self.end(key, reason);
+        }
+    }
+
+    fn remove(&mut self, key: AttachmentKey, reason: impl std::fmt::Display) -> Option<Attachment> {
+        let attachment = self.delivery.remove(key)?;
+        if let Some(subscriber) = &attachment.subscriber
+            && let Some(Occupant { label, .. }) =
+                self.seats.get_mut(subscriber).and_then(|seat| seat.occupant.take())
+        {
+            let number = attachment.number;
+            tracing::debug!(topic = ?self.name, ?subscriber, %number, %reason, ?label, "detached");
+        }
+        Some(attachment)
+    }
+
+    fn occupancy(&self, subscriber: &SubscriberId) -> Occupancy {
+        self.seats.get(subscriber).map_or(Occupancy::Free, Seat::occupancy)
+    }
+
+    fn occupant_key(&self, subscriber: &SubscriberId) -> Option<AttachmentKey> {
+        Some(self.seats.get(subscriber)?.occupant.as_ref()?.key)
+    }
+}

@@ -1,0 +1,198 @@
+//! The entries of a topic's log: a format byte, a length-prefixed protobuf head, and for a batch its
+//! records as the publisher packed them.
+
+use bytes::{Buf, Bytes};
+use owlpost_protocol::{AttachmentNumber, Batch, MessageId, Records};
+use prost::{Message, Oneof};
+
+use crate::store::StoreError;
+
+const FORMAT: u8 = 1;
+
+#[derive(Message)]
+pub(super) struct Head {
+    /// The position of the latest snapshot, where replay starts.
+    #[prost(uint64, tag = "1")]
+    pub(super) snapshot_position: u64,
+    #[prost(oneof = "Change", tags = "2, 3, 4, 5, 6")]
+    pub(super) change: Option<Change>,
+}
+
+#[derive(Oneof)]
+pub(super) enum Change {
+    #[prost(message, tag = "2")]
+    Snapshot(Snapshot),
+    #[prost(message, tag = "3")]
+    Batch(BatchHead),
+    /// A subscription was created, or attached to.
+    #[prost(message, tag = "4")]
+    Subscription(StoredSubscription),
+    #[prost(message, tag = "5")]
+    Cursors(Cursors),
+    #[prost(string, tag = "6")]
+    Unsubscribed(String),
+}
+
+#[derive(Message)]
+pub(super) struct Snapshot {
+    #[prost(uint64, tag = "1")]
+    pub(super) first_epoch: u64,
+    #[prost(uint64, tag = "2")]
+    pub(super) last_id: MessageId,
+    #[prost(uint64, tag = "3")]
+    pub(super) last_time_micros: u64,
+    #[prost(message, repeated, tag = "4")]
+    pub(super) subscriptions: Vec<StoredSubscription>,
+    #[prost(message, repeated, tag = "5")]
+    pub(super) producers: Vec<StoredProducer>,
+}
+
+#[derive(Clone, Copy, Message)]
+pub(super) struct BatchHead {
+    #[prost(uint64, tag = "1")]
+    pub(super) first_id: MessageId,
+    #[prost(uint64, tag = "2")]
+    pub(super) time_micros: u64,
+    #[prost(uint64, tag = "3")]
+    pub(super) count: u64,
+    #[prost(message, optional, tag = "4")]
+    pub(super) sequence: Option<StoredSequence>,
+}
+
+#[derive(Clone, Copy, Message)]
+pub(super) struct StoredSequence {
+    #[prost(message, required, tag = "1")]
+    pub(super) producer: Id,
+    #[prost(uint64, tag = "2")]
+    pub(super) epoch: u64,
+    #[prost(uint64, tag = "3")]
+    pub(super) first: u64,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct StoredProducer {
+    #[prost(message, required, tag = "1")]
+    pub(super) id: Id,
+    #[prost(uint64, tag = "2")]
+    pub(super) epoch: u64,
+    /// The number that its next message must have.
+    #[prost(uint64, tag = "3")]
+    pub(super) next: u64,
+    #[prost(uint64, tag = "4")]
+    pub(super) last_seen_micros: u64,
+    /// Its latest runs, oldest first.
+    #[prost(message, repeated, tag = "5")]
+    pub(super) runs: Vec<Run>,
+}
+
+/// From here, a producer's numbers and their messages' ids rise together.
+#[derive(Clone, Copy, Message)]
+pub(super) struct Run {
+    #[prost(uint64, tag = "1")]
+    pub(super) first: u64,
+    #[prost(uint64, tag = "2")]
+    pub(super) first_id: MessageId,
+}
+
+#[derive(Message)]
+pub(super) struct StoredSubscription {
+    #[prost(string, tag = "1")]
+    pub(super) subscriber: String,
+    #[prost(uint64, tag = "2")]
+    pub(super) cursor: MessageId,
+    #[prost(message, required, tag = "3")]
+    pub(super) creation: StoredHolder,
+    #[prost(message, required, tag = "4")]
+    pub(super) newest: StoredHolder,
+    #[prost(message, required, tag = "5")]
+    pub(super) latest: StoredHolder,
+    #[prost(message, required, tag = "6")]
+    pub(super) acks_from: Number,
+    #[prost(uint32, optional, tag = "7")]
+    pub(super) bound: Option<u32>,
+    #[prost(uint32, optional, tag = "8")]
+    pub(super) window: Option<u32>,
+    #[prost(btree_map = "string, bytes", tag = "9")]
+    pub(super) options: std::collections::BTreeMap<String, Vec<u8>>,
+}
+
+#[derive(Message)]
+pub(super) struct StoredHolder {
+    #[prost(message, required, tag = "1")]
+    pub(super) id: Id,
+    #[prost(message, required, tag = "2")]
+    pub(super) number: Number,
+}
+
+#[derive(Message)]
+pub(super) struct Cursors {
+    #[prost(btree_map = "string, uint64", tag = "1")]
+    pub(super) cursors: std::collections::BTreeMap<String, MessageId>,
+}
+
+#[derive(Clone, Copy, Message)]
+pub(super) struct Id {
+    #[prost(fixed64, tag = "1")]
+    high: u64,
+    #[prost(fixed64, tag = "2")]
+    low: u64,
+}
+
+impl From<u128> for Id {
+    fn from(id: u128) -> Self {
+        Self { high: (id >> 64) as u64, low: id as u64 }
+    }
+}
+
+impl From<Id> for u128 {
+    fn from(id: Id) -> Self {
+        u128::from(id.high) << 64 | u128::from(id.low)
+    }
+}
+
+#[derive(Clone, Copy, Message)]
+pub(super) struct Number {
+    #[prost(uint64, tag = "1")]
+    epoch: u64,
+    #[prost(uint64, tag = "2")]
+    counter: u64,
+}
+
+impl From<AttachmentNumber> for Number {
+    fn from(number: AttachmentNumber) -> Self {
+        Self { epoch: number.epoch(), counter: number.counter() }
+    }
+}
+
+impl From<Number> for AttachmentNumber {
+    fn from(number: Number) -> Self {
+        Self::new(number.epoch, number.counter)
+    }
+}
+
+pub(super) fn damaged(cause: impl std::fmt::Display) -> StoreError {
+    StoreError::Damaged(format!("an entry of the topic's log: {cause}"))
+}
+
+pub(super) fn encode(head: &Head) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(96);
+    bytes.push(FORMAT);
+    head.encode_length_delimited(&mut bytes).expect("a vector grows as needed");
+    bytes
+}
+
+/// Splits an entry into its head and its records.
+pub(super) fn decode(mut bytes: Bytes) -> Result<(Head, Bytes), StoreError> {
+    match bytes.try_get_u8().map_err(damaged)? {
+        FORMAT => Ok((Head::decode_length_delimited(&mut bytes).map_err(damaged)?, bytes)),
+        format => Err(StoreError::UnknownVersion("the topic's log".into(), format.into())),
+    }
+}
+
+/// The entry's messages, if it has any.
+pub(super) fn decode_batch(bytes: Bytes) -> Result<Option<Batch>, StoreError> {
+    let (Head { change: Some(Change::Batch(head)), .. }, records) = decode(bytes)? else {
+        return Ok(None);
+    };
+    Ok(Some(Batch::new(head.first_id, head.time_micros, Records::parse(records).map_err(damaged)?)))
+}

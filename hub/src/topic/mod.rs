@@ -1,0 +1,179 @@
+//! A topic that this hub owns.
+//!
+//! Requests are handled under the topic's lock, on the task that read them, and nothing under that
+//! lock waits. What has to wait (for a sync, a read or a slow client) is left for the topic's
+//! driver, in [`OwnedTopic::run`].
+
+mod attaching;
+mod cache;
+mod delivery;
+mod entry;
+mod pace;
+mod producers;
+mod publishing;
+mod recorder;
+mod rules;
+mod serving;
+mod state;
+
+use std::{convert::Infallible, future::pending, pin::pin, sync::Arc, time::Duration};
+
+use cache::Cache;
+use delivery::{AttachmentKey, Errand};
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+use owlpost_protocol::{Batch, EndReason, Handle, MessageId, Topic, frame::Flow};
+use owlpost_server::Call;
+use parking_lot::Mutex;
+use recorder::Recorder;
+use serving::Serving;
+use tokio::{
+    sync::{Notify, Semaphore},
+    time::Instant,
+};
+
+use crate::{
+    HubConfig,
+    store::{Log, StoreError},
+};
+
+/// Acks that nobody flushes are logged this long after the first of them. It bounds what a crash
+/// repeats, and keeps a steady stream of acks from doubling the syncs.
+const TICK: Duration = Duration::from_millis(250);
+
+/// How much one catch-up read fetches, and how many the hub runs at once.
+const READ_BYTES: usize = 1 << 20;
+const MAX_READS: usize = 8;
+
+/// How long a release waits for the last writes.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What all of a hub's topics share.
+pub(crate) struct Environment {
+    pub(crate) config: HubConfig,
+    cache: Cache,
+    reads: Semaphore,
+}
+
+impl Environment {
+    pub(crate) fn new(config: HubConfig) -> Self {
+        // A read must survive in the cache until it has been delivered.
+        let cache = Cache::new(config.cache_bytes.max(MAX_READS * READ_BYTES));
+        Self { config, cache, reads: Semaphore::new(MAX_READS) }
+    }
+}
+
+pub(crate) struct OwnedTopic {
+    serving: Mutex<Serving>,
+    log: Arc<dyn Log>,
+    environment: Arc<Environment>,
+    has_errands: Notify,
+}
+
+impl OwnedTopic {
+    /// Restores a topic from its log.
+    pub(crate) async fn load(
+        name: Topic,
+        epoch: u64,
+        log: Arc<dyn Log>,
+        environment: Arc<Environment>,
+    ) -> Result<Self, StoreError> {
+        let (recorder, state) = Recorder::replay(log.clone(), epoch).await?;
+        let serving = Mutex::new(Serving::new(name, epoch, state, recorder, environment.clone()));
+        Ok(Self { serving, log, environment, has_errands: Notify::new() })
+    }
+
+    pub(crate) fn call(&self, call: Call) {
+        self.with(|serving| serving.call(call));
+    }
+
+    pub(crate) fn flow(&self, channel_id: u64, flows: impl Iterator<Item = Flow>) {
+        self.with(|serving| serving.flow(channel_id, flows));
+    }
+
+    pub(crate) fn detach(&self, channel_id: u64, handle: Handle) {
+        self.with(|serving| serving.detach(AttachmentKey { channel_id, handle }));
+    }
+
+    fn with(&self, change: impl FnOnce(&mut Serving)) {
+        let mut serving = self.serving.lock();
+        change(&mut serving);
+        if serving.has_errands() {
+            self.has_errands.notify_one();
+        }
+    }
+
+    /// Drives the topic until its log fails.
+    pub(crate) async fn run(&self) -> StoreError {
+        tokio::select! {
+            biased;
+            error = self.follow_log() => error,
+            never = self.run_errands() => match never {},
+        }
+    }
+
+    /// Ends every attachment, stores the cursors, and answers the requests that were waiting.
+    pub(crate) async fn close(&self, reason: EndReason) {
+        let last = self.serving.lock().close(reason);
+        if let Some(last) = last
+            && let Ok(Ok(end)) = tokio::time::timeout(CLOSE_TIMEOUT, self.log.durable(last)).await
+        {
+            self.serving.lock().handle_durable(end);
+        }
+        self.serving.lock().abandon();
+    }
+
+    async fn follow_log(&self) -> StoreError {
+        let mut end = self.serving.lock().durable_end();
+        loop {
+            end = match self.log.durable(end).await {
+                Ok(end) => end,
+                Err(error) => return error,
+            };
+            self.with(|serving| serving.handle_durable(end));
+        }
+    }
+
+    async fn run_errands(&self) -> Infallible {
+        let mut running = FuturesUnordered::new();
+        loop {
+            let errands = self.serving.lock().take_errands();
+            running.extend(errands.into_iter().map(|errand| self.run_errand(errand).boxed()));
+            let finished = async {
+                if running.next().await.is_none() {
+                    pending().await
+                }
+            };
+            futures_util::future::select(pin!(finished), pin!(self.has_errands.notified())).await;
+        }
+    }
+
+    async fn run_errand(&self, errand: Errand) {
+        match errand {
+            Errand::Tick => {
+                tokio::time::sleep(TICK).await;
+                self.serving.lock().handle_tick(Instant::now());
+            }
+            Errand::WaitForRoom(channel) => {
+                channel.wait_for_room().await;
+                self.serving.lock().handle_room(channel.id());
+            }
+            Errand::Read(id) => {
+                let _turn = self.environment.reads.acquire().await;
+                let batches = self.read(id).await;
+                self.serving.lock().handle_read(id, batches);
+            }
+        }
+    }
+
+    /// Reads batches from the one that holds message `id`.
+    async fn read(&self, id: MessageId) -> Result<Vec<Batch>, StoreError> {
+        let entries = self.log.read(self.log.find(id).await?, READ_BYTES).await?;
+        let batches =
+            entries.into_iter().filter_map(|bytes| entry::decode_batch(bytes).transpose());
+        let batches = batches.collect::<Result<Vec<_>, _>>()?;
+        match batches.first() {
+            Some(first) if (first.first_id..first.end_id()).contains(&id) => Ok(batches),
+            _ => Err(StoreError::Damaged(format!("message {id} is not where the index says"))),
+        }
+    }
+}

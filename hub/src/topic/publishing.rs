@@ -1,0 +1,49 @@
+//! Handles publishes.
+
+use std::time::UNIX_EPOCH;
+
+use owlpost_protocol::{Batch, Error, Publish, Published, Reply};
+
+use super::{
+    entry::{BatchHead, StoredSequence},
+    producers::Novelty,
+    serving::{Deferred, Serving},
+};
+
+impl Serving {
+    /// Appends a batch unless it is a repeat. The answer holds once the log is durable, which for a
+    /// repeat covers an original that is still being written.
+    pub(super) fn publish(&mut self, publish: Publish) -> Result<Reply, Error> {
+        let config = &self.environment.config;
+        let lifetime = config.producer_lifetime;
+        let now = config.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let time_micros = self.state.last_time_micros.max(now.as_micros() as u64);
+        let count = publish.records.count();
+        let published =
+            |id, is_repeat| Ok(Reply::Published(Published::new(id, is_repeat, lifetime)));
+
+        if let Some(sequence) = &publish.sequence {
+            self.state.producers.expire(time_micros, lifetime);
+            let novelty =
+                self.state.producers.check(sequence, count, lifetime, config.max_producers)?;
+            if let Novelty::Repeat(first_id) = novelty {
+                return published(first_id, true);
+            }
+        }
+        publish.records.check_properties()?;
+
+        let first_id = self.state.last_id + 1;
+        let sequence = publish.sequence.map(|sequence| StoredSequence {
+            producer: sequence.producer.0.into(),
+            epoch: sequence.epoch,
+            first: sequence.first,
+        });
+        let head = BatchHead { first_id, time_micros, count, sequence };
+        // The state changes only once the log has taken the batch, so that the retry of a refused
+        // one is not mistaken for a repeat.
+        self.recorder.append_batch(&self.state, head, publish.records.as_bytes())?;
+        self.state.add_batch(&head);
+        self.defer(Deferred::Batch(Batch::new(first_id, time_micros, publish.records)));
+        published(first_id, false)
+    }
+}

@@ -1,0 +1,168 @@
+//! Who may attach, ack and unsubscribe. It does no I/O and needs no clock.
+
+use owlpost_protocol::{
+    Attach, AttachmentNumber, EndReason, Error, ErrorKind, HolderId, MessageId, Mode, Position,
+    Preferences,
+};
+
+/// A holder, and one of its attachments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Holder {
+    pub(super) id: HolderId,
+    pub(super) number: AttachmentNumber,
+}
+
+/// What is stored of a subscription.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Subscription {
+    /// The last message acknowledged.
+    pub(super) cursor: MessageId,
+    pub(super) preferences: Preferences,
+    /// The attachment that created it.
+    pub(super) creation: Holder,
+    /// The holder that came last, administrators aside, with its first attachment.
+    pub(super) newest: Holder,
+    /// The latest attachment.
+    pub(super) latest: Holder,
+    /// Acks count from this attachment on: the first since the holder last changed.
+    pub(super) acks_from: AttachmentNumber,
+}
+
+/// Whether the latest attachment still lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Occupancy {
+    Free,
+    Held,
+    HeldByAdmin,
+}
+
+/// Judges an attach under the owner of `epoch`. If it may go ahead, returns what the attachment
+/// that it displaces is to be told.
+pub(super) fn judge_attach(
+    subscription: Option<&Subscription>,
+    occupancy: Occupancy,
+    epoch: u64,
+    attach: &Attach,
+) -> Result<Option<EndReason>, Error> {
+    check_ticket(subscription, epoch, attach)?;
+    let refuse = |kind, state: &str| {
+        Err(Error::new(kind, format!("the subscription {:?} {state}", attach.subscriber)))
+    };
+    let Some(subscription) = subscription else {
+        return match attach.mode {
+            Mode::Create | Mode::CreateOrAttach | Mode::CreateOrAttachOrKill
+                if !attach.never_create =>
+            {
+                Ok(None)
+            }
+            _ => refuse(ErrorKind::NotFound, "does not exist"),
+        };
+    };
+    let is_creator = attach.ticket.is_some() && attach.holder == subscription.creation.id;
+    match (attach.mode, occupancy) {
+        (Mode::Create, _) if !is_creator => refuse(ErrorKind::AlreadyExists, "exists already"),
+        (_, Occupancy::Free) => Ok(None),
+        _ if attach.holder == subscription.latest.id => Ok(Some(EndReason::Disconnected)),
+        (_, Occupancy::HeldByAdmin) => refuse(ErrorKind::Busy, "is held by an administrator"),
+        (Mode::CreateOrAttachOrKill, _) => Ok(Some(EndReason::Killed)),
+        (Mode::Admin, _) => Ok(Some(EndReason::Suspended)),
+        _ => refuse(ErrorKind::Busy, "is held by another client"),
+    }
+}
+
+fn check_ticket(
+    subscription: Option<&Subscription>,
+    epoch: u64,
+    attach: &Attach,
+) -> Result<(), Error> {
+    let Some(ticket) = attach.ticket else { return Ok(()) };
+    if let Some(first) = ticket.first {
+        let Some(subscription) = subscription.filter(|s| s.creation.number <= first) else {
+            return Err(Error::new(ErrorKind::Deleted, "the subscription has been deleted"));
+        };
+        // Holders are ranked by their first attachments, so that if a crash has lost the newest
+        // one's record, it still wins when it comes back.
+        if subscription.newest.id != attach.holder && subscription.newest.number > first {
+            return Err(Error::new(ErrorKind::Killed, "a newer holder has attached since"));
+        }
+    }
+    let latest = subscription.map(|subscription| subscription.latest.number).unwrap_or_default();
+    let current = latest.max(AttachmentNumber::new(epoch, 0));
+    if ticket.latest == current { Ok(()) } else { Err(Error::stale_ticket(current)) }
+}
+
+impl Subscription {
+    /// A subscription that `attach` is about to attach to, as attachment `number`.
+    pub(super) fn new(attach: &Attach, number: AttachmentNumber, cursor: MessageId) -> Self {
+        let creation = Holder { id: attach.holder, number };
+        let preferences = Preferences::default();
+        Self {
+            cursor,
+            preferences,
+            creation,
+            newest: creation,
+            latest: creation,
+            acks_from: number,
+        }
+    }
+
+    /// The subscription after an attach that has been judged, as attachment `number`.
+    pub(super) fn attached(
+        &self,
+        attach: &Attach,
+        number: AttachmentNumber,
+        last_id: MessageId,
+    ) -> Result<Self, Error> {
+        let mut next = Self { preferences: self.preferences.merged(&attach.preferences)?, ..*self };
+        if let Some(position) = attach.acked {
+            // A carried ack that no longer counts is no reason to refuse the attach.
+            let _ = next.ack(position, last_id);
+        }
+        if attach.holder != self.latest.id {
+            next.acks_from = number;
+        }
+        if attach.mode != Mode::Admin && attach.holder != self.newest.id {
+            let first = attach.ticket.and_then(|ticket| ticket.first).unwrap_or(number);
+            next.newest = Holder { id: attach.holder, number: first.min(number) };
+        }
+        next.latest = Holder { id: attach.holder, number };
+        Ok(next)
+    }
+
+    /// Moves the cursor forwards to `position`, and says whether it moved.
+    pub(super) fn ack(&mut self, position: Position, last_id: MessageId) -> Result<bool, Error> {
+        if position.number < self.acks_from {
+            return Err(Error::new(ErrorKind::Superseded, "another holder has attached since"));
+        }
+        if position.id <= self.cursor {
+            return Ok(false);
+        }
+        if position.id > last_id {
+            let why =
+                format!("message {} cannot be acknowledged: the last is {last_id}", position.id);
+            return Err(Error::new(ErrorKind::Invalid, why));
+        }
+        self.cursor = position.id;
+        Ok(true)
+    }
+
+    /// Judges an unsubscribe, which is unconditional unless it names an attachment.
+    pub(super) fn judge_unsubscribe(
+        &self,
+        occupancy: Occupancy,
+        number: Option<AttachmentNumber>,
+    ) -> Result<(), Error> {
+        match number {
+            Some(number) if number < self.latest.number => {
+                Err(Error::new(ErrorKind::Superseded, "a later attachment has been made"))
+            }
+            None if occupancy == Occupancy::HeldByAdmin => {
+                Err(Error::new(ErrorKind::Busy, "the subscription is held by an administrator"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

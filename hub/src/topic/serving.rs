@@ -1,0 +1,231 @@
+//! A topic's state while it is served, and what happens as its log becomes durable.
+//!
+//! Its request handlers are in `publishing` and `attaching`.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use owlpost_protocol::{
+    Batch, EndReason, Error, ErrorKind, MessageId, Operation, Reply, SubscriberId, Topic,
+};
+use owlpost_server::{Call, Responder};
+use tokio::time::Instant;
+
+use super::{
+    Environment,
+    attaching::Seat,
+    delivery::{AttachmentKey, Delivery, Errand},
+    entry::{Change, Cursors},
+    recorder::Recorder,
+    state::{TopicState, store_subscription},
+};
+use crate::store::StoreError;
+
+/// What waits for the log to be durable.
+pub(super) enum Deferred {
+    Batch(Batch),
+    Answer(Responder, Result<Reply, Error>),
+    /// The answer to an attach, after which deliveries may start.
+    Attached(AttachmentKey, Responder, Reply),
+}
+
+/// What has changed in a subscription and not been logged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Unlogged {
+    Cursor,
+    Everything,
+}
+
+pub(super) struct Serving {
+    pub(super) name: Topic,
+    pub(super) epoch: u64,
+    pub(super) environment: Arc<Environment>,
+    pub(super) state: TopicState,
+    pub(super) recorder: Recorder,
+    pub(super) delivery: Delivery,
+    /// What is known of subscriptions beyond their stored state, for those that have any.
+    pub(super) seats: BTreeMap<SubscriberId, Seat>,
+    pub(super) last_counter: u64,
+    /// Each waits until the log is durable up to its position, and they are in that order.
+    deferred: VecDeque<(u64, Deferred)>,
+    durable_end: u64,
+    unlogged: BTreeMap<SubscriberId, Unlogged>,
+    is_tick_due: bool,
+    is_closed: bool,
+}
+
+impl Serving {
+    pub(super) fn new(
+        name: Topic,
+        epoch: u64,
+        state: TopicState,
+        recorder: Recorder,
+        environment: Arc<Environment>,
+    ) -> Self {
+        Self {
+            name,
+            epoch,
+            delivery: Delivery::new(environment.cache.new_shelf(), state.last_id),
+            environment,
+            state,
+            durable_end: recorder.end(),
+            recorder,
+            seats: BTreeMap::new(),
+            last_counter: 0,
+            deferred: VecDeque::new(),
+            unlogged: BTreeMap::new(),
+            is_tick_due: false,
+            is_closed: false,
+        }
+    }
+
+    pub(super) fn call(&mut self, Call { operation, responder, .. }: Call) {
+        if self.is_closed {
+            return responder.send(Err(Error::new(ErrorKind::Unavailable, "the topic is moving")));
+        }
+        let result = match operation {
+            Operation::Attach(attach) => return self.attach(attach, responder),
+            Operation::Read(read) => return self.read(&read, responder),
+            Operation::Publish(publish) => self.publish(publish),
+            Operation::Ack(ack) => self.flush_ack(&ack),
+            Operation::Unsubscribe(unsubscribe) => self.unsubscribe(&unsubscribe),
+            _ => Err(Error::new(ErrorKind::Unsupported, "a hub does not offer this operation")),
+        };
+        match result {
+            // A success promises durability, and an absence may rest on a deletion that is not
+            // durable yet.
+            Err(error) if error.kind() != ErrorKind::NotFound => responder.send(Err(error)),
+            result => self.defer(Deferred::Answer(responder, result)),
+        }
+    }
+
+    /// Carries `deferred` out once everything appended so far is durable.
+    pub(super) fn defer(&mut self, deferred: Deferred) {
+        if self.recorder.end() <= self.durable_end {
+            self.carry_out(deferred);
+        } else {
+            self.deferred.push_back((self.recorder.end(), deferred));
+        }
+    }
+
+    pub(super) fn carry_out(&mut self, deferred: Deferred) {
+        match deferred {
+            Deferred::Batch(batch) => self.delivery.add_durable(&self.environment.cache, batch),
+            Deferred::Answer(responder, result) => responder.send(result),
+            Deferred::Attached(key, responder, reply) => self.answer_attach(key, responder, reply),
+        }
+    }
+
+    pub(super) fn durable_end(&self) -> u64 {
+        self.durable_end
+    }
+
+    pub(super) fn handle_durable(&mut self, end: u64) {
+        self.durable_end = end;
+        let last_id = self.delivery.last_id;
+        while self.deferred.front().is_some_and(|(needed, _)| *needed <= end)
+            && let Some((_, deferred)) = self.deferred.pop_front()
+        {
+            self.carry_out(deferred);
+        }
+        if self.delivery.last_id > last_id {
+            self.delivery.pump_all(&self.environment.cache);
+        }
+    }
+
+    pub(super) fn handle_room(&mut self, channel_id: u64) {
+        self.delivery.handle_room(&self.environment.cache, channel_id);
+    }
+
+    pub(super) fn handle_read(&mut self, id: MessageId, result: Result<Vec<Batch>, StoreError>) {
+        let batches = result.unwrap_or_else(|error| {
+            tracing::error!(topic = ?self.name, id, %error, "cannot read a message");
+            let is_damage = Error::from(error).kind() == ErrorKind::Damaged;
+            let reason = if is_damage { EndReason::Damaged } else { EndReason::Disconnected };
+            self.delivery.awaiting(id).into_iter().for_each(|key| self.end(key, reason));
+            Vec::new()
+        });
+        self.delivery.handle_read(&self.environment.cache, id, batches);
+    }
+
+    pub(super) fn handle_tick(&mut self, now: Instant) {
+        self.is_tick_due = false;
+        self.refuse_overdue(now);
+        if self.log_all_changes().is_err() {
+            self.schedule_tick();
+        }
+    }
+
+    pub(super) fn schedule_tick(&mut self) {
+        if !std::mem::replace(&mut self.is_tick_due, true) {
+            self.delivery.errands.push(Errand::Tick);
+        }
+    }
+
+    pub(super) fn has_errands(&self) -> bool {
+        !self.delivery.errands.is_empty()
+    }
+
+    pub(super) fn take_errands(&mut self) -> Vec<Errand> {
+        std::mem::take(&mut self.delivery.errands)
+    }
+
+    /// Has a change logged by the next tick.
+    pub(super) fn log_later(&mut self, subscriber: &SubscriberId, change: Unlogged) {
+        let unlogged = self.unlogged.entry(subscriber.clone()).or_insert(change);
+        *unlogged = change.max(*unlogged);
+        self.schedule_tick();
+    }
+
+    /// Logs a subscription now, if it has changes that have not been.
+    pub(super) fn log_changes(&mut self, subscriber: &SubscriberId) -> Result<(), StoreError> {
+        if let (true, Some(subscription)) =
+            (self.unlogged.contains_key(subscriber), self.state.subscriptions.get(subscriber))
+        {
+            let change = Change::Subscription(store_subscription(subscriber, subscription));
+            self.recorder.append(&self.state, change)?;
+        }
+        self.unlogged.remove(subscriber);
+        Ok(())
+    }
+
+    fn log_all_changes(&mut self) -> Result<(), StoreError> {
+        let changed = self.unlogged.iter().filter(|(_, change)| **change == Unlogged::Everything);
+        for subscriber in changed.map(|(subscriber, _)| subscriber.clone()).collect::<Vec<_>>() {
+            self.log_changes(&subscriber)?;
+        }
+        let cursor =
+            |id: &SubscriberId| Some((id.to_string(), self.state.subscriptions.get(id)?.cursor));
+        let cursors: BTreeMap<_, _> = self.unlogged.keys().filter_map(cursor).collect();
+        if !cursors.is_empty() {
+            self.recorder.append(&self.state, Change::Cursors(Cursors { cursors }))?;
+        }
+        self.unlogged.clear();
+        Ok(())
+    }
+
+    /// Stops serving, and returns the position that has yet to become durable, if any has.
+    pub(super) fn close(&mut self, reason: EndReason) -> Option<u64> {
+        self.is_closed = true;
+        self.seats.values_mut().for_each(Seat::dismiss_waiter);
+        let keys: Vec<_> = self.delivery.attachments.keys().copied().collect();
+        keys.into_iter().for_each(|key| self.end(key, reason));
+        if let Err(error) = self.log_all_changes() {
+            tracing::debug!(topic = ?self.name, %error, "the last acks are lost, and their messages will repeat");
+        }
+        (self.recorder.end() > self.durable_end).then(|| self.recorder.end() - 1)
+    }
+
+    /// Tells whoever still waits for the log that the outcome is unknown.
+    pub(super) fn abandon(&mut self) {
+        let error =
+            Error::in_doubt(ErrorKind::Unavailable, "the topic's log failed before the sync");
+        for (_, deferred) in self.deferred.drain(..) {
+            if let Deferred::Answer(responder, _) | Deferred::Attached(_, responder, _) = deferred {
+                responder.send(Err(error.clone()));
+            }
+        }
+    }
+}

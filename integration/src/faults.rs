@@ -1,0 +1,103 @@
+//! Faults at the log seam.
+
+use std::{
+    io,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use owlpost::Topic;
+use owlpost_hub::store::{Entry, Log, LogStore, StoreError};
+use tokio::sync::watch;
+
+/// The switches of a log store that misbehaves on request.
+#[derive(Debug, Default)]
+pub struct FaultyLogs {
+    /// How many times a log has been opened, or has failed to be.
+    pub opens: AtomicUsize,
+    /// How many of the next opens fail.
+    pub failing_opens: AtomicUsize,
+    /// How many of the next appends are refused.
+    pub refused_appends: AtomicUsize,
+    /// How many of the next syncs are reported to have failed, though they have not.
+    pub failing_syncs: AtomicUsize,
+    is_stalled: watch::Sender<bool>,
+}
+
+impl FaultyLogs {
+    /// While stalled, nothing is reported durable.
+    pub fn set_stalled(&self, is_stalled: bool) {
+        self.is_stalled.send_replace(is_stalled);
+    }
+
+    pub(crate) fn wrap(self: &Arc<Self>, inner: Arc<dyn LogStore>) -> Arc<dyn LogStore> {
+        Arc::new(Faulty { faults: self.clone(), inner })
+    }
+}
+
+fn inject(remaining: &AtomicUsize) -> Result<(), StoreError> {
+    match remaining.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) {
+        Ok(_) => Err(io::Error::other("an injected fault").into()),
+        Err(_) => Ok(()),
+    }
+}
+
+struct Faulty<T: ?Sized> {
+    faults: Arc<FaultyLogs>,
+    inner: Arc<T>,
+}
+
+#[async_trait]
+impl LogStore for Faulty<dyn LogStore> {
+    async fn open(&self, topic: &Topic, epoch: u64) -> Result<Arc<dyn Log>, StoreError> {
+        self.faults.opens.fetch_add(1, SeqCst);
+        inject(&self.faults.failing_opens)?;
+        Ok(Arc::new(Faulty {
+            faults: self.faults.clone(),
+            inner: self.inner.open(topic, epoch).await?,
+        }))
+    }
+
+    async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError> {
+        self.inner.delete(topic, epoch).await
+    }
+
+    async fn reclaim(&self) -> Result<(), StoreError> {
+        self.inner.reclaim().await
+    }
+}
+
+#[async_trait]
+impl Log for Faulty<dyn Log> {
+    fn held(&self) -> Result<Range<u64>, StoreError> {
+        self.inner.held()
+    }
+
+    fn append(&self, entry: Entry<'_>) -> Result<u64, StoreError> {
+        inject(&self.faults.refused_appends)?;
+        self.inner.append(entry)
+    }
+
+    async fn durable(&self, position: u64) -> Result<u64, StoreError> {
+        let end = self.inner.durable(position).await?;
+        let _ = self.faults.is_stalled.subscribe().wait_for(|is_stalled| !is_stalled).await;
+        inject(&self.faults.failing_syncs).map(|()| end)
+    }
+
+    async fn find(&self, key: u64) -> Result<u64, StoreError> {
+        self.inner.find(key).await
+    }
+
+    async fn read(&self, position: u64, max_bytes: usize) -> Result<Vec<Bytes>, StoreError> {
+        self.inner.read(position, max_bytes).await
+    }
+
+    async fn trim(&self, position: u64) -> Result<(), StoreError> {
+        self.inner.trim(position).await
+    }
+}

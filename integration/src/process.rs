@@ -1,0 +1,179 @@
+//! Real `owlpost` processes.
+
+use std::{
+    collections::HashMap,
+    ffi::OsString,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    process::{ExitStatus, Stdio},
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+};
+
+use crate::soon;
+
+/// A loopback address that nobody else uses, so that a server can restart on its ports without
+/// finding them taken. Systems other than Linux have only the one.
+pub fn private_host() -> Ipv4Addr {
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    if !cfg!(target_os = "linux") {
+        return Ipv4Addr::LOCALHOST;
+    }
+    let (pid, count) = (std::process::id(), COUNT.fetch_add(1, Relaxed));
+    Ipv4Addr::new(
+        127,
+        1 + (pid % 250) as u8,
+        (pid / 250 + count / 250) as u8,
+        1 + (count % 250) as u8,
+    )
+}
+
+/// A way to run the `owlpost` command.
+#[derive(Clone, Debug)]
+pub struct Owlpost(Vec<OsString>);
+
+impl Owlpost {
+    /// The command is `program`, given `args` before its own.
+    pub fn new(program: impl Into<PathBuf>, args: &[&str]) -> Self {
+        Self([program.into().into()].into_iter().chain(args.iter().map(Into::into)).collect())
+    }
+
+    /// The command with `args`. Its process ends when it is dropped.
+    pub fn command(&self, args: &[impl AsRef<std::ffi::OsStr>]) -> Command {
+        let mut command = Command::new(&self.0[0]);
+        command.args(&self.0[1..]).args(args).stdin(Stdio::null()).kill_on_drop(true);
+        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("OWLPOST_")) {
+            command.env_remove(name);
+        }
+        command
+    }
+
+    /// Starts `standalone` on free ports.
+    pub async fn standalone(&self, data_dir: &Path, args: &[&str]) -> Server {
+        let data_dir = data_dir.to_str().expect("a path in UTF-8");
+        let args = [&["standalone", "--data-dir", data_dir], args].concat();
+        self.start(&args, &["--listen", "--http-listen", "--hub-listen"]).await
+    }
+
+    /// Starts `proxy` on free ports.
+    pub async fn proxy(&self, hub: &str) -> Server {
+        self.start(&["proxy", "--hub", hub], &["--listen", "--http-listen"]).await
+    }
+
+    async fn start(&self, args: &[&str], port_flags: &[&str]) -> Server {
+        let any_port = format!("{}:0", private_host());
+        let ports = port_flags.iter().flat_map(|flag| [*flag, &any_port]);
+        let all: Vec<_> = args.iter().copied().chain(ports).collect();
+        let (child, ready) = launch(self.command(&all)).await;
+        let args = args.iter().map(ToString::to_string).collect();
+        Server { owlpost: self.clone(), args, child, ready }
+    }
+}
+
+async fn launch(mut command: Command) -> (Child, HashMap<String, String>) {
+    let mut child =
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().expect("owlpost starts");
+    let mut log = BufReader::new(child.stderr.take().expect("piped")).lines();
+    tokio::spawn(async move {
+        // Printed from a task, the log shows only with the test that fails.
+        while let Ok(Some(line)) = log.next_line().await {
+            if line.contains("WARN")
+                || line.contains("ERROR")
+                || line.starts_with("owlpost:")
+                || line.contains("panicked")
+            {
+                eprintln!("{line}");
+            }
+        }
+    });
+    let mut output = BufReader::new(child.stdout.take().expect("piped")).lines();
+    let line = soon(output.next_line()).await.expect("readable").expect("the server gets ready");
+    let details = line.strip_prefix("ready ").expect("a ready line").split(' ');
+    let pair = |detail: &str| detail.split_once('=').map(|(key, value)| (key.into(), value.into()));
+    (child, details.filter_map(pair).collect())
+}
+
+/// A running `standalone` or `proxy`. Dropping it kills it.
+#[derive(Debug)]
+pub struct Server {
+    owlpost: Owlpost,
+    args: Vec<String>,
+    child: Child,
+    ready: HashMap<String, String>,
+}
+
+impl Server {
+    /// The proxy's native address.
+    pub fn address(&self) -> &str {
+        &self.ready["listen"]
+    }
+
+    /// The proxy's HTTP address.
+    pub fn http_address(&self) -> &str {
+        &self.ready["http"]
+    }
+
+    /// The hubs of a `standalone`.
+    pub fn hubs(&self) -> Vec<&str> {
+        self.ready["hubs"].split(',').collect()
+    }
+
+    /// Stops the process as SIGSTOP does: its kernel still accepts connections and bytes.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        waitid(WaitId::Pid(self.pid()), WaitIdOptions::STOPPED).expect("the process stops");
+    }
+
+    /// Lets a frozen process go on.
+    pub fn thaw(&self) {
+        self.signal(Signal::CONT);
+    }
+
+    /// `kill -9`.
+    pub async fn kill(&mut self) {
+        self.child.kill().await.expect("the process can be killed");
+    }
+
+    /// Sends SIGTERM, and waits for the exit.
+    pub async fn terminate(&mut self) -> ExitStatus {
+        self.signal(Signal::TERM);
+        soon(self.child.wait()).await.expect("the process exits")
+    }
+
+    /// Starts a process that has ended again, with its proxy and first hub on the same ports.
+    pub async fn start_again(&mut self) {
+        let mut command = self.owlpost.command(&self.args);
+        command.args(["--listen", self.address(), "--http-listen", self.http_address()]);
+        if self.ready.contains_key("hubs") {
+            // The ports after the first hub's may be taken, so several hubs get new ones.
+            let hubs = self.hubs();
+            let host = hubs[0].rsplit_once(':').expect("host:port").0;
+            command.arg("--hub-listen").arg(if hubs.len() == 1 {
+                hubs[0].into()
+            } else {
+                format!("{host}:0")
+            });
+        }
+        (self.child, self.ready) = launch(command).await;
+    }
+
+    /// The process's peak resident memory, on Linux.
+    pub fn peak_memory_bytes(&self) -> Option<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()?)).ok()?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+        Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+    }
+
+    fn pid(&self) -> Pid {
+        self.child.id().and_then(|id| Pid::from_raw(id as i32)).expect("the process is running")
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).expect("the process can be signalled");
+    }
+}

@@ -1,0 +1,170 @@
+//! `owlpost pub` and `owlpost sub`, and their configuration.
+
+use std::{
+    fs,
+    process::{Output, Stdio},
+};
+
+use owlpost::Mode;
+use owlpost_integration::{private_host, soon};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    process::Command,
+};
+
+use crate::support::*;
+
+fn command(server: &str, args: &str) -> Command {
+    let mut command = owlpost().command(&args.split(' ').collect::<Vec<_>>());
+    command.env("OWLPOST_SERVER", server).env("OWLPOST_PORT", "tcp://set-by-kubernetes");
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+async fn run(server: &str, args: &str, input: &[u8]) -> Output {
+    let mut child = command(server, args).spawn().unwrap();
+    let _may_stop_reading = child.stdin.take().unwrap().write_all(input).await;
+    soon(child.wait_with_output()).await.unwrap()
+}
+
+/// Runs a command that must succeed, and returns its output and its remarks.
+async fn succeed(server: &str, args: &str, input: &[u8]) -> (String, String) {
+    let Output { status, stdout, stderr } = run(server, args, input).await;
+    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(status.success(), "{args}: {stderr}");
+    (stdout, stderr)
+}
+
+fn complaint(output: Output) -> String {
+    assert!(!output.status.success());
+    String::from_utf8(output.stderr).unwrap()
+}
+
+#[tokio::test]
+async fn a_hundred_thousand_lines_come_out_byte_for_byte() {
+    let standalone = Standalone::start(&["--hubs", "3"]).await;
+    let proxy = owlpost().proxy(standalone.hub()).await;
+    let mut random = fastrand::Rng::with_seed(1);
+    let words = ["owl", "", "Zürich", "東京", "\t", "a\rb", "\"quoted\"", "🦉"];
+    let mut line = || {
+        (0..random.usize(..12))
+            .map(|_| words[random.usize(..words.len())])
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    let text: String = (0..100_000).map(|_| line() + "\n").collect();
+
+    // The first topic takes the first hub, so that the second is reached by a redirect.
+    succeed(proxy.address(), "pub first x", b"").await;
+    succeed(proxy.address(), "pub book", text.as_bytes()).await;
+    let (printed, _) = succeed(proxy.address(), "sub book --id s --count 100000", b"").await;
+    assert!(printed == text, "the text has changed");
+}
+
+#[tokio::test]
+async fn sub_acks_what_it_has_printed_and_says_where_it_starts() {
+    let standalone = Standalone::start(&[]).await;
+    let server = standalone.server.address();
+    succeed(server, "pub t", "\u{feff}a\r\nb\r\nc\r\nd".as_bytes()).await;
+    let sub = async |args: &str| succeed(server, &format!("sub t {args}"), b"").await;
+
+    assert_eq!(sub("--count 1").await, ("a\n".into(), "Reading \"t\" from message 1.\n".into()));
+    assert_eq!(sub("--id s --count 2").await.0, "a\nb\n");
+    assert_eq!(sub("--id s --count 1 --mode admin").await.0, "c\n");
+    assert_eq!(sub("--id s --count 1 --mode admin --ack").await.0, "c\n");
+    let (printed, remarks) = sub("--id s --count 1").await;
+    assert!(printed == "d\n" && remarks.contains("starting at message 4"), "{printed} {remarks}");
+}
+
+#[tokio::test]
+async fn json_shows_properties_and_binary_payloads() {
+    let standalone = Standalone::start(&[]).await;
+    let server = standalone.server.address();
+    succeed(server, "pub t --raw --property k=v=w", b"text\r\n\xff\n").await;
+    let (printed, _) = succeed(server, "sub t --json --count 2", b"").await;
+    let lines: Vec<serde_json::Value> = printed.lines().map(|line| line.parse().unwrap()).collect();
+    assert!(
+        lines[0]["id"] == 1 && lines[0]["text"] == "text\r" && lines[1]["base64"] == "/w==",
+        "{printed}"
+    );
+    assert_eq!(lines[1]["properties"]["k"], "v=w");
+}
+
+#[tokio::test]
+async fn sub_ends_quietly_on_a_closed_pipe_and_loudly_when_killed() {
+    let standalone = Standalone::start(&[]).await;
+    let (server, client) = (standalone.server.address(), standalone.client().await);
+    publish(&client, "t", 1..=1).await;
+    let mut children = Vec::new();
+    for args in ["sub t --id piped", "sub t --id s --mode kill"] {
+        let mut child = command(server, args).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        assert_eq!(soon(lines.next_line()).await.unwrap().unwrap(), "1");
+        children.push((child, lines));
+    }
+
+    let _usurper = subscribe(&client, "t", KILL).await;
+    let (killed, _still_read) = children.pop().unwrap();
+    let remarks = complaint(soon(killed.wait_with_output()).await.unwrap());
+    assert!(remarks.contains("killed: another holder"), "{remarks}");
+
+    let (piped, lines) = children.pop().unwrap();
+    drop(lines);
+    let output = soon(piped.wait_with_output()).await.unwrap();
+    assert!(output.status.success());
+    assert_eq!(
+        output.stderr.iter().filter(|byte| **byte == b'\n').count(),
+        1,
+        "only where it started"
+    );
+    assert_eq!(client.subscribe("t", "piped").mode(Mode::Attach).await.unwrap().start_id(), 2);
+}
+
+#[tokio::test]
+async fn pub_fails_unless_every_line_is_durable() {
+    let standalone = Standalone::start(&[]).await;
+    let too_long = [&b"fits\n"[..], &vec![b'x'; 2 << 20]].concat();
+    let remarks = complaint(run(standalone.server.address(), "pub t", &too_long).await);
+    assert!(remarks.contains("as message 1") && remarks.contains("line 2 is longer"), "{remarks}");
+
+    let proxy = owlpost().proxy(standalone.hub()).await;
+    standalone.server.freeze();
+    let remarks = complaint(run(proxy.address(), "pub t x --timeout 300ms", b"").await);
+    assert!(remarks.contains("may or may not have been stored"), "{remarks}");
+
+    let nobody = std::net::TcpListener::bind((private_host(), 0)).unwrap().local_addr().unwrap();
+    let remarks = complaint(run(&nobody.to_string(), "pub t x", b"").await);
+    assert!(
+        remarks.contains("cannot connect") && remarks.contains("owlpost standalone"),
+        "{remarks}"
+    );
+}
+
+#[tokio::test]
+async fn a_flag_beats_a_variable_which_beats_the_file() {
+    let standalone = Standalone::start(&[]).await;
+    publish(&standalone.client().await, "t", 1..=3).await;
+    let file = standalone.directory.path().join("owlpost.toml");
+    let sub = async |text: &str, variable: Option<&str>, flag: &[&str]| {
+        fs::write(&file, text).unwrap();
+        let mut command = owlpost().command(&["sub", "t", "--config"]);
+        command.arg(&file).args(flag).envs(variable.map(|count| ("OWLPOST_COUNT", count)));
+        soon(command.output()).await.unwrap()
+    };
+
+    let server = standalone.server.address();
+    let text = format!(
+        "\u{feff}server = [{server:?}]\r\ndata_dir = 'unused'\r\ncount = 9\r\n[sub]\r\ncount = 1"
+    );
+    assert_eq!(sub(&text, None, &[]).await.stdout, b"1\n");
+    assert_eq!(sub(&text, Some("2"), &[]).await.stdout, b"1\n2\n");
+    assert_eq!(sub(&text, Some("2"), &["--count", "3"]).await.stdout, b"1\n2\n3\n");
+
+    let remarks = complaint(sub("sever = 'x'", None, &[]).await);
+    assert!(
+        remarks.contains("owlpost.toml") && remarks.contains("did you mean `server`?"),
+        "{remarks}"
+    );
+    let remarks = complaint(sub("count = 'many'", None, &[]).await);
+    assert!(remarks.contains("the key `count`"), "{remarks}");
+}

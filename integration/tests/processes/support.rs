@@ -1,0 +1,105 @@
+//! What the tests of this package have in common.
+
+use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
+
+use futures_util::{Stream, StreamExt};
+use owlpost::{Break, Client, Delivery, MessageId, Mode, Subscription};
+use owlpost_integration::{Owlpost, Server, soon};
+use tempfile::TempDir;
+
+pub(crate) const PROGRAM: &str = env!("CARGO_BIN_EXE_owlpost-under-test");
+
+pub(crate) const KILL: Mode = Mode::CreateOrAttachOrKill;
+
+pub(crate) fn owlpost() -> Owlpost {
+    Owlpost::new(PROGRAM, &[])
+}
+
+/// A `standalone` process and its data directory.
+pub(crate) struct Standalone {
+    pub(crate) server: Server,
+    pub(crate) directory: TempDir,
+}
+
+impl Standalone {
+    pub(crate) async fn start(args: &[&str]) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        Self { server: owlpost().standalone(directory.path(), args).await, directory }
+    }
+
+    pub(crate) fn hub(&self) -> &str {
+        self.server.hubs()[0]
+    }
+
+    /// A hub's address and the proxy's, for what must work the same at both.
+    pub(crate) fn entrances(&self) -> [&str; 2] {
+        [self.hub(), self.server.address()]
+    }
+
+    pub(crate) async fn client(&self) -> Client {
+        connect(self.server.address()).await
+    }
+
+    pub(crate) async fn crash_and_restart(&mut self) {
+        self.server.kill().await;
+        self.server.start_again().await;
+    }
+
+    pub(crate) fn first_segment(&self) -> PathBuf {
+        self.directory.path().join("0000000001-0.segment")
+    }
+}
+
+/// A client whose heartbeats are too rare to help it, or to trouble it on a loaded machine.
+pub(crate) async fn connect(address: &str) -> Client {
+    let builder = Client::builder(address).heartbeat(Duration::from_secs(600));
+    soon(builder.deadline(Duration::from_secs(80)).connect()).await.unwrap()
+}
+
+pub(crate) async fn subscribe(client: &Client, topic: &str, mode: Mode) -> Subscription {
+    soon(client.subscribe(topic, "s").mode(mode)).await.unwrap()
+}
+
+/// Publishes each id as its own payload, and checks that it gets that id.
+pub(crate) async fn publish(client: &Client, topic: &str, ids: RangeInclusive<MessageId>) {
+    let (publisher, mut receipts) = (client.publisher(topic).unwrap(), Vec::new());
+    for id in ids {
+        receipts.push((id, publisher.send(id.to_string()).await.unwrap()));
+    }
+    for (id, receipt) in receipts {
+        assert_eq!(soon(receipt).await.unwrap().id(), id);
+    }
+}
+
+/// Checks that the next messages are those that [`publish`] gave `ids`, and returns the last.
+pub(crate) async fn expect(
+    stream: &mut (impl Stream<Item = Result<Delivery, Break>> + Unpin),
+    ids: RangeInclusive<MessageId>,
+) -> Delivery {
+    let mut last = None;
+    for id in ids {
+        let delivery = soon(stream.next()).await.expect("the stream goes on").unwrap();
+        assert_eq!((delivery.id(), &**delivery.payload()), (id, id.to_string().as_bytes()));
+        last = Some(delivery);
+    }
+    last.expect("at least one id")
+}
+
+/// Passes over deliveries, and returns the next break.
+pub(crate) async fn next_break(subscription: &mut Subscription) -> Break {
+    loop {
+        if let Err(news) = soon(subscription.recv()).await {
+            return news;
+        }
+    }
+}
+
+/// Waits to be interrupted, and consents to go on.
+pub(crate) async fn reattach(subscription: &mut Subscription) -> owlpost::EndReason {
+    let Break::Interrupted(resume) = next_break(subscription).await else {
+        panic!("not interrupted")
+    };
+    let reason = resume.reason();
+    resume.reattach();
+    reason
+}

@@ -1,0 +1,22 @@
+//! Owlpost's proxy: any number of client channels in, a few shared hub connections out.
+//!
+//! It is an application of the SDK's [`relay`](owlpost::relay) level. It keeps no state that must
+//! outlive it, and never acks, resumes or renumbers for a client, so a client can come back through
+//! any other proxy.
+//!
+//! ```no_run
+//! use owlpost_proxy::{Proxy, ProxyConfig};
+//! use owlpost_server::TcpListener;
+//!
+//! # async fn run(shutdown: tokio_util::sync::CancellationToken) -> Result<(), Box<dyn std::error::Error>> {
+//! let proxy = Proxy::new(ProxyConfig::new("hub-1:4080,hub-2:4080"))?;
+//! proxy.serve(TcpListener::bind("127.0.0.1:9099".parse()?)?, shutdown).await;
+//! # Ok(()) }
+//! ```
+
+mod credit;
+mod forward;
+mod proxy;
+mod session;
+
+pub use proxy::{Proxy, ProxyConfig};

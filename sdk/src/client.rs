@@ -1,0 +1,173 @@
+//! The handle that applications hold.
+
+use std::{
+    fmt,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use futures_util::{TryFutureExt, future::Either};
+use owlpost_protocol::{AttachmentNumber, Operation, Unsubscribe};
+use tower::{Service, ServiceExt};
+
+use crate::{
+    Builder, Error, ErrorKind, Message, Outcome, Publisher, Random, ReaderBuilder, Receipt,
+    Request, Response, SubscriberId, SubscriptionBuilder, Topic,
+    layer::{Pool, Stack},
+    publish::Producer,
+};
+
+/// A client of Owlpost. Clones are cheap, and share their connections.
+///
+/// It must be used within a tokio runtime.
+#[derive(Clone)]
+pub struct Client(Arc<Shared>);
+
+struct Shared {
+    stack: Stack,
+    pool: Option<Pool>,
+    producer: Arc<Producer>,
+    random: Arc<dyn Random>,
+    deadline: Duration,
+}
+
+impl Client {
+    /// Starts to configure a client of `servers`: one `host:port`, or several separated by commas.
+    /// Each may be a hub, a proxy, or a load balancer in front of proxies.
+    pub fn builder(servers: impl AsRef<str>) -> Builder {
+        Builder::new(servers.as_ref())
+    }
+
+    pub(crate) fn new(stack: Stack, pool: Option<Pool>, settings: &Builder) -> Self {
+        let producer = Arc::new(Producer::new(stack.clone(), settings));
+        let random = settings.random.clone();
+        Self(Arc::new(Shared { stack, pool, producer, random, deadline: settings.deadline }))
+    }
+
+    /// Publishes one message, and waits until it is durable. To keep many under way in a fixed
+    /// order, use a [`Publisher`].
+    ///
+    /// # Errors
+    /// Each error's [`outcome`](Error::outcome) says whether the message may have been stored.
+    ///
+    /// # Cancellation
+    /// Once the client has accepted the message, dropping the future does not withdraw it.
+    pub async fn publish(
+        &self,
+        topic: impl AsRef<str>,
+        message: impl Into<Message>,
+    ) -> Result<Receipt, Error> {
+        self.publisher(topic)?.send(message).await?.await
+    }
+
+    /// A handle for pipelined publishing to `topic`.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if the name is not valid.
+    pub fn publisher(&self, topic: impl AsRef<str>) -> Result<Publisher, Error> {
+        self.0.producer.publisher(topic.as_ref())
+    }
+
+    /// Attaches to the durable subscription `subscriber` of `topic`, when the result is awaited.
+    pub fn subscribe(
+        &self,
+        topic: impl AsRef<str>,
+        subscriber: impl AsRef<str>,
+    ) -> SubscriptionBuilder {
+        SubscriptionBuilder::new(self.clone(), topic.as_ref(), subscriber.as_ref())
+    }
+
+    /// Follows `topic` without a subscription, when the result is awaited.
+    pub fn read(&self, topic: impl AsRef<str>) -> ReaderBuilder {
+        ReaderBuilder::new(self.clone(), topic.as_ref())
+    }
+
+    /// Deletes a subscription, whoever holds it. Its holder is told that it was deleted.
+    ///
+    /// # Errors
+    /// [`ErrorKind::NotFound`] if there is none, and [`ErrorKind::Busy`] while it is held in
+    /// [`Mode::Admin`](crate::Mode::Admin).
+    pub async fn unsubscribe(
+        &self,
+        topic: impl AsRef<str>,
+        subscriber: impl AsRef<str>,
+    ) -> Result<(), Error> {
+        let subscriber = SubscriberId::new(subscriber.as_ref())?;
+        self.delete(Topic::new(topic.as_ref())?, subscriber, None).await
+    }
+
+    /// Checks that a server answers.
+    pub async fn ping(&self) -> Result<(), Error> {
+        self.relay(Operation::Ping).await.map(drop)
+    }
+
+    /// Gives up the current connections without waiting for heartbeats to miss, for when the
+    /// application knows that the network has changed. Publishes are resent, and subscriptions are
+    /// interrupted as by any other lost connection.
+    pub fn redial(&self) {
+        self.0.pool.iter().for_each(Pool::discard_connections);
+    }
+
+    /// Refuses new publishes, waits for the receipts of those accepted, and closes the connections.
+    /// This affects every clone.
+    ///
+    /// Subscriptions that are still open end with [`ErrorKind::Closed`]. Their acks are sent but not
+    /// confirmed: [close](crate::Subscription::close) them first for that.
+    pub async fn close(&self) {
+        self.0.producer.close().await;
+        if let Some(pool) = &self.0.pool {
+            pool.close().await;
+        }
+    }
+
+    /// Sends `operation` through the stack as it is: see [`relay`](crate::relay).
+    ///
+    /// Below the in-flight limit the request is queued before this returns, so requests leave in
+    /// the order of the calls.
+    pub fn relay(
+        &self,
+        operation: Operation,
+    ) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
+        let topic = operation.topic().cloned();
+        let (mut stack, request) = (self.0.stack.clone(), Request::new(operation));
+        let response = match stack.poll_ready(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(Ok(())) => Either::Left(stack.call(request)),
+            Poll::Ready(Err(error)) => Either::Left(Box::pin(std::future::ready(Err(error))) as _),
+            Poll::Pending => Either::Right(Box::pin(stack.oneshot(request))),
+        };
+        response.map_err(move |error| topic.iter().fold(error, Error::with_topic))
+    }
+
+    pub(crate) async fn delete(
+        &self,
+        topic: Topic,
+        subscriber: SubscriberId,
+        number: Option<AttachmentNumber>,
+    ) -> Result<(), Error> {
+        match self.relay(Operation::Unsubscribe(Unsubscribe::new(topic, subscriber, number))).await
+        {
+            // An earlier attempt, whose answer was lost, has deleted it.
+            Err(error)
+                if error.kind() == ErrorKind::NotFound && error.outcome() == Outcome::Unknown =>
+            {
+                Ok(())
+            }
+            result => result.map(drop),
+        }
+    }
+
+    pub(crate) fn random(&self) -> &Arc<dyn Random> {
+        &self.0.random
+    }
+
+    pub(crate) fn deadline(&self) -> Duration {
+        self.0.deadline
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,85 @@
+use std::{sync::Arc, time::Duration};
+
+use owlpost_protocol::Operation;
+use tokio::time::{Instant, Sleep};
+use tower::{
+    Layer,
+    retry::{
+        Policy, Retry,
+        budget::{Budget, TpsBudget},
+    },
+};
+
+use crate::{Error, ErrorKind, Outcome, Random, Request, backoff::Backoff};
+
+/// No attempt starts this close to the deadline. It would end in a bare timeout, where the last
+/// failure says what is wrong.
+const SHORTEST_ATTEMPT: Duration = Duration::from_millis(100);
+
+/// Repeats requests that failed for a passing reason, with jittered backoff, until their deadline.
+///
+/// Retries may add a fifth to the requests of the last ten seconds, plus 100 a second; past that
+/// budget, failures go straight to the caller. Publishes are never repeated here: see
+/// [the module](super).
+#[derive(Clone, Debug)]
+pub struct RetryLayer {
+    policy: RetryPolicy,
+}
+
+impl RetryLayer {
+    /// Draws its jitter from `random`.
+    pub fn new(random: Arc<dyn Random>) -> Self {
+        let budget = Arc::new(TpsBudget::new(Duration::from_secs(10), 100, 0.2));
+        let backoff = Backoff::new(random);
+        Self { policy: RetryPolicy { budget, backoff, is_in_doubt: false } }
+    }
+}
+
+impl<S> Layer<S> for RetryLayer {
+    type Service = Retry<RetryPolicy, S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        Retry::new(self.policy.clone(), inner)
+    }
+}
+
+/// The decisions of [`RetryLayer`]. Each request gets a copy of its own.
+#[derive(Clone, Debug)]
+pub struct RetryPolicy {
+    budget: Arc<TpsBudget>,
+    backoff: Backoff,
+    /// An earlier attempt may have taken effect.
+    is_in_doubt: bool,
+}
+
+impl<T> Policy<Request, T, Error> for RetryPolicy {
+    type Future = Sleep;
+
+    fn retry(&mut self, request: &mut Request, result: &mut Result<T, Error>) -> Option<Sleep> {
+        let Err(error) = result else {
+            self.budget.deposit();
+            return None;
+        };
+        self.is_in_doubt |= error.outcome() == Outcome::Unknown;
+        if self.is_in_doubt {
+            *error = error.clone().with_outcome(Outcome::Unknown);
+        }
+        // A ping asks whether anyone is there, and a refused dial is the answer.
+        let is_answer =
+            request.operation == Operation::Ping && error.kind() == ErrorKind::Unreachable;
+        if is_answer || !error.kind().is_transient() {
+            return None;
+        }
+        let next = Instant::now() + self.backoff.next_pause();
+        let is_late = request.deadline.is_some_and(|deadline| next + SHORTEST_ATTEMPT > deadline);
+        if is_late || !self.budget.withdraw() {
+            return None;
+        }
+        tracing::debug!(%error, "retrying");
+        Some(tokio::time::sleep_until(next))
+    }
+
+    fn clone_request(&mut self, request: &Request) -> Option<Request> {
+        (!matches!(request.operation, Operation::Publish(_))).then(|| request.clone())
+    }
+}

@@ -1,0 +1,134 @@
+//! One attachment on one connection.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    sync::{Arc, OnceLock},
+    task::{Context, Poll, Waker},
+};
+
+use owlpost_protocol::{Attached, Batch, Handle};
+use parking_lot::Mutex;
+
+use super::connection::Connection;
+use crate::{EndReason, MessageId};
+
+/// Deliveries that have arrived and not been taken. The credit granted bounds them.
+#[derive(Debug, Default)]
+pub(super) struct Inbox {
+    queue: Mutex<(VecDeque<Batch>, Option<Waker>)>,
+    end: OnceLock<EndReason>,
+}
+
+impl Inbox {
+    pub(super) fn push(&self, batch: Batch) {
+        self.change(|batches| batches.push_back(batch));
+    }
+
+    pub(super) fn end(&self, reason: EndReason) {
+        let _ = self.end.set(reason);
+        // They are no longer this holder's, or will come again with its next attachment.
+        self.change(|batches| *batches = VecDeque::new());
+    }
+
+    fn change(&self, change: impl FnOnce(&mut VecDeque<Batch>)) {
+        let mut queue = self.queue.lock();
+        change(&mut queue.0);
+        let waker = queue.1.take();
+        drop(queue);
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// An attachment's place on its connection, from the request onwards. Dropping it detaches.
+#[derive(Debug)]
+pub(super) struct Registration {
+    connection: Arc<Connection>,
+    handle: Handle,
+    inbox: Arc<Inbox>,
+}
+
+impl Registration {
+    pub(super) fn new(connection: Arc<Connection>, handle: Handle, inbox: Arc<Inbox>) -> Self {
+        Self { connection, handle, inbox }
+    }
+
+    pub(super) fn confirm(self, attached: Attached) -> Attachment {
+        Attachment { registration: self, attached }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.connection.detach(self.handle, false);
+    }
+}
+
+/// One tenure of a subscription, or of a reader. It never resumes, and dropping it ends it.
+///
+/// One task at a time may wait on [`recv`](Self::recv) or [`ended`](Self::ended). Any task may call
+/// the other methods.
+#[derive(Debug)]
+pub struct Attachment {
+    registration: Registration,
+    attached: Attached,
+}
+
+impl Attachment {
+    /// What the owner answered.
+    pub fn attached(&self) -> &Attached {
+        &self.attached
+    }
+
+    /// Waits for the next delivery. Once the attachment has ended, gives the reason instead, and
+    /// drops what had not been taken. It is cancel-safe.
+    pub async fn recv(&self) -> Result<Batch, EndReason> {
+        poll_fn(|cx| self.poll_recv(cx)).await
+    }
+
+    /// Waits for the attachment to end, without taking deliveries. It is cancel-safe.
+    pub async fn ended(&self) -> EndReason {
+        poll_fn(|cx| {
+            self.registration.inbox.queue.lock().1 = Some(cx.waker().clone());
+            self.end_reason().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// Adds credit. Each delivery uses up its [cost](Batch::cost).
+    pub fn grant(&self, bytes: u64) {
+        self.registration.connection.flow(self.registration.handle, bytes, None);
+    }
+
+    /// Acknowledges every message up to `id`, without confirmation.
+    pub fn ack(&self, id: MessageId) {
+        self.registration.connection.flow(self.registration.handle, 0, Some(id));
+    }
+
+    /// Ends the attachment at once. The future completes when the owner has freed the
+    /// subscription, or the connection has been lost.
+    pub fn detach(&self) -> impl Future<Output = ()> + Send + use<> {
+        let exchange = self.registration.connection.detach(self.registration.handle, true);
+        async move {
+            if let Some(exchange) = exchange {
+                let _ = exchange.response().await;
+            }
+        }
+    }
+
+    pub(crate) fn end_reason(&self) -> Option<EndReason> {
+        self.registration.inbox.end.get().copied()
+    }
+
+    pub(crate) fn poll_recv(&self, cx: &mut Context<'_>) -> Poll<Result<Batch, EndReason>> {
+        let mut queue = self.registration.inbox.queue.lock();
+        if let Some(reason) = self.end_reason() {
+            return Poll::Ready(Err(reason));
+        }
+        let Some(batch) = queue.0.pop_front() else {
+            queue.1 = Some(cx.waker().clone());
+            return Poll::Pending;
+        };
+        Poll::Ready(Ok(batch))
+    }
+}

@@ -1,0 +1,267 @@
+//! What a connection's users and its driver share: the frames to write, the requests that await
+//! answers, and the attachments.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use owlpost_protocol::{
+    Handle, MessageId, Reply,
+    codec::WriteBuffer,
+    frame::{ClientFrame, Flow, ServerFrame},
+    limits::MAX_HANDLES_PER_FRAME,
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, oneshot},
+    time::Instant,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::attachment::{Inbox, Registration};
+use crate::{EndReason, Error, ErrorKind, Outcome, Request, Response, request::mismatch};
+
+#[derive(Debug)]
+pub(super) struct Connection {
+    pub(super) address: Arc<str>,
+    state: Mutex<State>,
+    has_output: Notify,
+    pub(super) finishing: CancellationToken,
+    pub(super) failed: CancellationToken,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    buffer: WriteBuffer,
+    /// Credit and acks gather here, and become one frame when the driver next writes.
+    flows: BTreeMap<Handle, Flow>,
+    last_txn_id: u64,
+    /// Later requests have not left this process, so a failure is known not to have stored them.
+    last_written_txn_id: u64,
+    waiters: BTreeMap<u64, oneshot::Sender<Result<Reply, Error>>>,
+    inboxes: HashMap<Handle, Arc<Inbox>>,
+    failure: Option<Error>,
+}
+
+impl State {
+    fn encode_flows(&mut self) {
+        let flows: Vec<_> = std::mem::take(&mut self.flows).into_values().collect();
+        for flows in flows.chunks(MAX_HANDLES_PER_FRAME) {
+            ClientFrame::Flows(flows.into()).encode(0, &mut self.buffer);
+        }
+    }
+
+    /// Queues `frame` as a new transaction.
+    fn begin(&mut self, frame: &ClientFrame) -> (u64, oneshot::Receiver<Result<Reply, Error>>) {
+        self.last_txn_id += 1;
+        let (waiter, reply) = oneshot::channel();
+        if let Some(failure) = &self.failure {
+            let _ = waiter.send(Err(failure.clone()));
+        } else {
+            frame.encode(self.last_txn_id, &mut self.buffer);
+            self.waiters.insert(self.last_txn_id, waiter);
+        }
+        (self.last_txn_id, reply)
+    }
+}
+
+impl Connection {
+    pub(super) fn new(address: Arc<str>) -> Self {
+        Self {
+            address,
+            state: Mutex::default(),
+            has_output: Notify::new(),
+            finishing: CancellationToken::new(),
+            failed: CancellationToken::new(),
+        }
+    }
+
+    pub(super) fn is_usable(&self) -> bool {
+        self.state.lock().failure.is_none()
+    }
+
+    pub(super) fn send(self: Arc<Self>, request: Request) -> Exchange {
+        let inbox = request.operation.attaches().then(Arc::<Inbox>::default);
+        let frame = ClientFrame::Request(request.operation, request.route);
+        let (txn_id, reply) = self.write(|state| {
+            let (txn_id, reply) = state.begin(&frame);
+            state.inboxes.extend(inbox.clone().map(|inbox| (Handle(txn_id), inbox)));
+            (txn_id, reply)
+        });
+        let registration =
+            inbox.map(|inbox| Registration::new(self.clone(), Handle(txn_id), inbox));
+        let deadline = request.attempt_deadline;
+        Exchange { connection: self, txn_id, reply, registration, deadline }
+    }
+
+    pub(super) fn flow(&self, handle: Handle, credit: u64, acked: Option<MessageId>) {
+        self.write(|state| {
+            if state.inboxes.contains_key(&handle) {
+                let flow = state.flows.entry(handle).or_insert(Flow { handle, credit: 0, acked });
+                flow.credit = flow.credit.saturating_add(credit);
+                flow.acked = flow.acked.max(acked);
+            }
+        });
+    }
+
+    /// Ends an attachment unless it has ended already. The server answers if `wants_answer`.
+    pub(super) fn detach(self: &Arc<Self>, handle: Handle, wants_answer: bool) -> Option<Exchange> {
+        let (txn_id, reply) = self.write(|state| {
+            state.inboxes.remove(&handle)?.end(EndReason::Disconnected);
+            // The last acks must go ahead of the detach, or they would name nothing.
+            state.encode_flows();
+            let frame = ClientFrame::Detach(handle);
+            if wants_answer {
+                return Some(state.begin(&frame));
+            }
+            frame.encode(0, &mut state.buffer);
+            None
+        })?;
+        Some(Exchange {
+            connection: self.clone(),
+            txn_id,
+            reply,
+            registration: None,
+            deadline: None,
+        })
+    }
+
+    pub(super) fn send_heartbeat(&self) {
+        self.write(|state| {
+            if state.buffer.is_empty() {
+                ClientFrame::Heartbeat.encode(0, &mut state.buffer);
+            }
+        });
+    }
+
+    fn write<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let was_idle = state.buffer.is_empty() && state.flows.is_empty();
+        let result = change(&mut state);
+        drop(state);
+        if was_idle {
+            self.has_output.notify_one();
+        }
+        result
+    }
+
+    /// Waits for frames to write. There are none once the connection has been asked to finish.
+    pub(super) async fn next_output(&self) -> Option<WriteBuffer> {
+        loop {
+            let buffer = {
+                let mut state = self.state.lock();
+                state.encode_flows();
+                state.last_written_txn_id = state.last_txn_id;
+                std::mem::take(&mut state.buffer)
+            };
+            if !buffer.is_empty() {
+                return Some(buffer);
+            }
+            if self.finishing.is_cancelled() {
+                return None;
+            }
+            self.has_output.notified().await;
+        }
+    }
+
+    /// Hands a frame to whoever waits for it, and fails if the server is hanging up.
+    pub(super) fn receive(&self, txn_id: u64, frame: ServerFrame) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        match frame {
+            ServerFrame::Hello(_) | ServerFrame::Heartbeat => {}
+            ServerFrame::Reply(Err(error)) if txn_id == 0 => {
+                let why = format!("{} hung up: {error}", self.address);
+                return Err(Error::new(ErrorKind::Protocol, why));
+            }
+            ServerFrame::Reply(result) => {
+                if result.is_err() {
+                    state.inboxes.remove(&Handle(txn_id));
+                }
+                if let Some(waiter) = state.waiters.remove(&txn_id) {
+                    let _ = waiter.send(result);
+                }
+            }
+            ServerFrame::Delivery(handles, batch) => {
+                for inbox in handles.iter().filter_map(|handle| state.inboxes.get(handle)) {
+                    inbox.push(batch.clone());
+                }
+            }
+            ServerFrame::End(handle, reason) => {
+                if let Some(inbox) = state.inboxes.remove(&handle) {
+                    inbox.end(reason);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks the driver to write what is queued, and close.
+    pub(super) fn finish(&self) {
+        self.finishing.cancel();
+        self.has_output.notify_one();
+    }
+
+    /// Fails every request and attachment, now and in future, and stops the driver.
+    pub(super) fn fail(&self, failure: Error) {
+        let mut state = self.state.lock();
+        if state.failure.is_some() {
+            return;
+        }
+        tracing::debug!(address = %self.address, %failure, "a connection has ended");
+        let failed = State {
+            failure: Some(failure.clone()),
+            last_txn_id: state.last_txn_id,
+            ..State::default()
+        };
+        let last = std::mem::replace(&mut *state, failed);
+        drop(state);
+        self.failed.cancel();
+        for (txn_id, waiter) in last.waiters {
+            let was_written = txn_id <= last.last_written_txn_id;
+            let outcome = if was_written { Outcome::Unknown } else { Outcome::NotStored };
+            let _ = waiter.send(Err(failure.clone().with_outcome(outcome)));
+        }
+        // In order, so that a simulation wakes its tasks the same way on every run.
+        for inbox in last.inboxes.into_iter().collect::<BTreeMap<_, _>>().into_values() {
+            inbox.end(EndReason::Disconnected);
+        }
+    }
+}
+
+/// A request that awaits its answer.
+pub(super) struct Exchange {
+    connection: Arc<Connection>,
+    txn_id: u64,
+    reply: oneshot::Receiver<Result<Reply, Error>>,
+    /// Dropped with an abandoned request, which undoes the attach that it may have made.
+    registration: Option<Registration>,
+    deadline: Option<Instant>,
+}
+
+impl Exchange {
+    pub(super) async fn response(mut self) -> Result<Response, Error> {
+        let stopped = |_| Error::in_doubt(ErrorKind::Disconnected, "the connection has stopped");
+        match ((&mut self.reply).await.map_err(stopped)??, self.registration.take()) {
+            (Reply::Done, None) => Ok(Response::Done),
+            (Reply::Published(published), None) => Ok(Response::Published(published)),
+            (Reply::Attached(attached), Some(registration)) => {
+                Ok(Response::Attached(registration.confirm(attached)))
+            }
+            _ => Err(mismatch()),
+        }
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        if self.reply.is_terminated() {
+            return;
+        }
+        let is_unanswered = self.connection.state.lock().waiters.remove(&self.txn_id).is_some();
+        if is_unanswered && self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            let why = format!("{} left a request unanswered for too long", self.connection.address);
+            self.connection.fail(Error::new(ErrorKind::Disconnected, why));
+        }
+    }
+}

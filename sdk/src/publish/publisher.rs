@@ -1,0 +1,132 @@
+//! The public handle on a topic's lane.
+
+use std::{
+    fmt,
+    future::poll_fn,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use tokio::sync::futures::OwnedNotified;
+use tower::Service;
+
+use super::{
+    lane::Lane,
+    receipt::{PendingReceipt, Verdict},
+};
+use crate::{Error, ErrorKind, Message, Topic};
+
+/// Publishes to one topic, with many messages under way at once.
+///
+/// Messages are stored once each, in the order in which they were accepted, across lost
+/// connections, restarts and changes of proxy. Whatever is waiting leaves as one batch; no timer
+/// holds a message back. If a message fails for good, so do those accepted behind it until then.
+///
+/// ```no_run
+/// # async fn run(client: owlpost::Client) -> Result<(), owlpost::Error> {
+/// let orders = client.publisher("orders")?;
+/// let mut receipts = Vec::new();
+/// for number in 0..10_000 {
+///     receipts.push(orders.send(format!("order {number}")).await?);
+/// }
+/// for receipt in receipts {
+///     receipt.await?;
+/// }
+/// # Ok(()) }
+/// ```
+///
+/// It is also a tower service of single messages, which is not ready while the client has its limit
+/// of [pending bytes](crate::Builder::max_pending_bytes).
+pub struct Publisher {
+    lane: Arc<Lane>,
+    waiting: Option<Pin<Box<OwnedNotified>>>,
+}
+
+impl Publisher {
+    pub(super) fn new(lane: Arc<Lane>) -> Self {
+        Self { lane, waiting: None }
+    }
+
+    /// The topic.
+    pub fn topic(&self) -> &Topic {
+        &self.lane.topic
+    }
+
+    /// Waits for room, and accepts the message. That is not yet durable: await the result for that.
+    ///
+    /// # Errors
+    /// [`ErrorKind::TooLarge`] or [`ErrorKind::Closed`]. Neither affects other messages.
+    ///
+    /// # Cancellation
+    /// If the future is dropped before it completes, the message has not been accepted.
+    pub async fn send(&self, message: impl Into<Message>) -> Result<PendingReceipt, Error> {
+        let message = message.into();
+        self.wait_for_room().await;
+        self.lane.accept(&message)
+    }
+
+    /// Waits until the client is below its limit of pending bytes. It reserves nothing.
+    pub async fn wait_for_room(&self) {
+        let mut waiting = None;
+        poll_fn(|cx| poll_room(&self.lane, &mut waiting, cx)).await;
+    }
+
+    /// Like [`send`](Self::send), but fails with [`ErrorKind::Overloaded`] instead of waiting.
+    pub fn try_send(&self, message: impl Into<Message>) -> Result<PendingReceipt, Error> {
+        if !self.lane.shared.budget.has_room() {
+            let error = Error::new(ErrorKind::Overloaded, "too many messages await their receipts");
+            return Err(error.with_topic(self.topic()));
+        }
+        self.lane.accept(&message.into())
+    }
+}
+
+fn poll_room(
+    lane: &Lane,
+    waiting: &mut Option<Pin<Box<OwnedNotified>>>,
+    cx: &mut Context<'_>,
+) -> Poll<()> {
+    let budget = &lane.shared.budget;
+    while !budget.has_room() {
+        match waiting {
+            None => *waiting = Some(Box::pin(budget.freed())),
+            Some(freed) => {
+                ready!(freed.as_mut().poll(cx));
+                *waiting = None;
+            }
+        }
+    }
+    *waiting = None;
+    Poll::Ready(())
+}
+
+impl<M: Into<Message>> Service<M> for Publisher {
+    type Response = crate::Receipt;
+    type Error = Error;
+    type Future = PendingReceipt;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        poll_room(&self.lane, &mut self.waiting, cx).map(Ok)
+    }
+
+    fn call(&mut self, message: M) -> PendingReceipt {
+        self.lane.accept(&message.into()).unwrap_or_else(|error| {
+            let verdict = Arc::<Verdict>::default();
+            verdict.settle(Err(error));
+            PendingReceipt::new(verdict, 0)
+        })
+    }
+}
+
+impl Clone for Publisher {
+    fn clone(&self) -> Self {
+        Self::new(self.lane.clone())
+    }
+}
+
+impl fmt::Debug for Publisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Publisher").field(self.topic()).finish()
+    }
+}

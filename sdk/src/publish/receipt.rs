@@ -1,0 +1,107 @@
+//! The answer to a publish.
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::{Arc, OnceLock},
+    task::{Context, Poll, Waker},
+};
+
+use owlpost_protocol::Published;
+use parking_lot::Mutex;
+
+use crate::{Error, MessageId};
+
+/// Proof that a message is durable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    id: MessageId,
+    is_duplicate: bool,
+}
+
+impl Receipt {
+    /// The message's id in its topic.
+    pub fn id(&self) -> MessageId {
+        self.id
+    }
+
+    /// Whether this answers a resend of a message that had been stored already. It is stored once
+    /// either way.
+    pub fn is_duplicate(&self) -> bool {
+        self.is_duplicate
+    }
+}
+
+/// The fate of one batch, which all of its receipts share.
+#[derive(Debug, Default)]
+pub(super) struct Verdict {
+    result: OnceLock<Result<Published, Error>>,
+    wakers: Mutex<Vec<Waker>>,
+}
+
+impl Verdict {
+    pub(super) fn settle(&self, result: Result<Published, Error>) {
+        let _ = self.result.set(result);
+        let wakers = std::mem::take(&mut *self.wakers.lock());
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// Completes when a message is durable, or has failed. Dropping it does not withdraw the message.
+#[must_use = "only the receipt says that the message is durable"]
+pub struct PendingReceipt {
+    verdict: Arc<Verdict>,
+    index: u64,
+    waker_slot: Option<usize>,
+}
+
+impl PendingReceipt {
+    pub(super) fn new(verdict: Arc<Verdict>, index: u64) -> Self {
+        Self { verdict, index, waker_slot: None }
+    }
+
+    /// Whether awaiting it would return at once.
+    pub fn is_ready(&self) -> bool {
+        self.verdict.result.get().is_some()
+    }
+
+    fn result(&self) -> Option<Result<Receipt, Error>> {
+        Some(match self.verdict.result.get()? {
+            Ok(batch) => Ok(Receipt {
+                id: batch.first_id.saturating_add(self.index),
+                is_duplicate: batch.duplicate,
+            }),
+            Err(error) => Err(error.clone()),
+        })
+    }
+}
+
+impl Future for PendingReceipt {
+    type Output = Result<Receipt, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        if let Some(result) = this.result() {
+            return Poll::Ready(result);
+        }
+        let mut wakers = this.verdict.wakers.lock();
+        // Checked again under the lock, or the wakers could have been taken in between.
+        if let Some(result) = this.result() {
+            return Poll::Ready(result);
+        }
+        match this.waker_slot {
+            Some(slot) => wakers[slot].clone_from(cx.waker()),
+            None => {
+                this.waker_slot = Some(wakers.len());
+                wakers.push(cx.waker().clone());
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl fmt::Debug for PendingReceipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PendingReceipt").field(&self.result()).finish()
+    }
+}

@@ -1,0 +1,291 @@
+//! Batches, numbers and resends one topic's messages. It does no I/O and is told the time.
+//!
+//! A batch is numbered when it is first sent, and is resent unchanged. After a failure, the
+//! sequencer waits for every answer that is outstanding, and then goes back to the oldest batch
+//! without a receipt. The owner drops repeats and refuses gaps, so each message is stored once and
+//! in order.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use owlpost_protocol::{
+    ProducerId, Published, Records, RecordsBuilder, Sequence, limits::MAX_PIPELINED_BATCHES,
+};
+use tokio::time::Instant;
+
+use super::receipt::Verdict;
+use crate::{Error, ErrorKind, Message, Outcome, backoff::Backoff};
+
+/// Large enough that the cost per batch vanishes, and small enough not to delay other traffic.
+const BATCH_BYTES: usize = 128 << 10;
+
+/// With this many batches under way, the next waits for an answer unless it is full. Otherwise a
+/// fast sender would fill the pipeline with batches of one.
+const MAX_PARTIAL_BATCHES: usize = 4;
+
+/// What a message costs the client's budget: its bytes, and about as much as its receipt.
+pub(super) fn cost(message: &Message) -> usize {
+    message.size() + 32
+}
+
+/// What the driver should do next.
+#[derive(Debug)]
+pub(super) enum Step {
+    /// Send this, and report its answer under `sequence.first`.
+    Send {
+        records: Records,
+        sequence: Sequence,
+        deadline: Instant,
+    },
+    Settle(Settled),
+    /// Wait for an answer or a new batch.
+    Wait,
+    WaitUntil(Instant),
+    /// Nothing awaits a receipt.
+    Idle,
+}
+
+#[derive(Debug)]
+pub(super) struct Settled {
+    pub(super) verdict: Arc<Verdict>,
+    pub(super) cost: usize,
+    pub(super) result: Result<Published, Error>,
+}
+
+/// What a batch owes to those who published it.
+#[derive(Debug)]
+struct Debt {
+    verdict: Arc<Verdict>,
+    cost: usize,
+    deadline: Instant,
+}
+
+impl Debt {
+    fn settle(self, result: Result<Published, Error>) -> Settled {
+        Settled { verdict: self.verdict, cost: self.cost, result }
+    }
+}
+
+#[derive(Debug)]
+struct Numbered {
+    records: Records,
+    debt: Debt,
+    first: u64,
+    state: Progress,
+    /// When the first copy was sent that the owner is not known to have refused.
+    in_doubt_since: Option<Instant>,
+}
+
+#[derive(Debug)]
+enum Progress {
+    ToSend,
+    SentAt(Instant),
+    Stored(Published),
+    Failed(Error),
+}
+
+#[derive(Debug)]
+pub(super) struct Sequencer {
+    producer: ProducerId,
+    /// `None` until a batch needs one.
+    epoch: Option<u64>,
+    next_number: u64,
+    numbered: VecDeque<Numbered>,
+    /// Only the last of these still takes messages.
+    waiting: VecDeque<(RecordsBuilder, Debt)>,
+    settled: VecDeque<Settled>,
+    /// How many batches may be under way. It is 1 until the way to the owner has proved open.
+    window: usize,
+    backoff: Backoff,
+    pause_until: Option<Instant>,
+    /// The most telling failure of the oldest batch so far.
+    last_failure: Option<Error>,
+    /// How long the owner has said that it remembers a producer.
+    lifetime: Option<Duration>,
+}
+
+impl Sequencer {
+    pub(super) fn new(producer: ProducerId, backoff: Backoff) -> Self {
+        Self {
+            producer,
+            epoch: None,
+            next_number: 1,
+            numbered: VecDeque::new(),
+            waiting: VecDeque::new(),
+            settled: VecDeque::new(),
+            window: 1,
+            backoff,
+            pause_until: None,
+            last_failure: None,
+            lifetime: None,
+        }
+    }
+
+    /// Queues `message`, and returns its batch's verdict and its index in that batch.
+    pub(super) fn push(
+        &mut self,
+        message: &Message,
+        deadline: impl FnOnce() -> Instant,
+    ) -> (Arc<Verdict>, u64) {
+        let fits =
+            |(builder, _): &(RecordsBuilder, _)| builder.size() + message.size() <= BATCH_BYTES;
+        if !self.waiting.back().is_some_and(fits) {
+            let debt = Debt { verdict: Arc::default(), cost: 0, deadline: deadline() };
+            self.waiting.push_back((RecordsBuilder::default(), debt));
+        }
+        let (builder, debt) = self.waiting.back_mut().expect("a batch was just opened");
+        builder.push(message);
+        debt.cost += cost(message);
+        (debt.verdict.clone(), builder.count() - 1)
+    }
+
+    pub(super) fn handle_answer(&mut self, first: u64, result: Result<Published, Error>) {
+        let Some(batch) = self.numbered.iter_mut().find(|batch| batch.first == first) else {
+            return;
+        };
+        let Progress::SentAt(sent_at) = batch.state else { return };
+        batch.state = match result {
+            Ok(published) => Progress::Stored(published),
+            Err(error) => {
+                if error.outcome() == Outcome::Unknown {
+                    batch.in_doubt_since.get_or_insert(sent_at);
+                }
+                Progress::Failed(error)
+            }
+        };
+    }
+
+    /// Call this until it returns something to wait for. `new_epoch` must give rising numbers.
+    pub(super) fn poll(&mut self, now: Instant, new_epoch: impl FnOnce() -> u64) -> Step {
+        self.settle_stored();
+        let any = |wanted: fn(&Progress) -> bool| self.numbered.iter().any(|b| wanted(&b.state));
+        if self.settled.is_empty() && any(|state| matches!(state, Progress::Failed(_))) {
+            if any(|state| matches!(state, Progress::SentAt(_))) {
+                return Step::Wait;
+            }
+            self.recover(now);
+        }
+        if let Some(settled) = self.settled.pop_front() {
+            return Step::Settle(settled);
+        }
+        if let Some(until) = self.pause_until.filter(|until| now < *until) {
+            return Step::WaitUntil(until);
+        }
+        self.send_next(now, new_epoch)
+    }
+
+    /// Fails everything, without waiting for the answers that are outstanding.
+    pub(super) fn abandon(&mut self, error: Error) -> VecDeque<Settled> {
+        self.give_up(&error);
+        std::mem::take(&mut self.settled)
+    }
+
+    fn settle_stored(&mut self) {
+        while let Some(&Numbered { state: Progress::Stored(published), .. }) = self.numbered.front()
+        {
+            self.settled.extend(self.numbered.pop_front().map(|b| b.debt.settle(Ok(published))));
+            self.window = MAX_PIPELINED_BATCHES.min(2 * self.window);
+            self.lifetime = Some(published.producer_lifetime);
+            self.last_failure = None;
+            self.backoff.reset();
+        }
+    }
+
+    /// Decides what the failure of the oldest batch means. No answer is outstanding.
+    fn recover(&mut self, now: Instant) {
+        let oldest = &self.numbered[0];
+        let (deadline, in_doubt_since) = (oldest.debt.deadline, oldest.in_doubt_since);
+        if let Progress::Failed(error) = &oldest.state {
+            let error = error.clone();
+            let was_never_stored = |batch: &Numbered| {
+                batch.in_doubt_since.is_none() && !matches!(batch.state, Progress::Stored(_))
+            };
+            if error.kind() == ErrorKind::UnknownProducer
+                && oldest.first > 1
+                && self.numbered.iter().all(was_never_stored)
+            {
+                self.renumber();
+            } else if !error.kind().is_transient() {
+                return self.give_up(&error);
+            } else {
+                // Running out of time says less than whatever went wrong before it.
+                let earlier = self.last_failure.take().filter(|_| now >= deadline);
+                let error = earlier.unwrap_or(error);
+                let resend_at = now + self.backoff.next_pause();
+                let forgotten_at =
+                    in_doubt_since.zip(self.lifetime).and_then(|(t, l)| t.checked_add(l));
+                if resend_at >= deadline || forgotten_at.is_some_and(|time| resend_at >= time) {
+                    return self.give_up(&error);
+                }
+                self.last_failure = Some(error);
+                self.pause_until = Some(resend_at);
+            }
+        }
+        self.window = 1;
+        for batch in &mut self.numbered {
+            if matches!(batch.state, Progress::Failed(_)) {
+                batch.state = Progress::ToSend;
+            }
+        }
+    }
+
+    /// Moves the unconfirmed batches to a new epoch.
+    fn renumber(&mut self) {
+        (self.epoch, self.next_number) = (None, 1);
+        for batch in &mut self.numbered {
+            batch.first = self.next_number;
+            self.next_number += batch.records.count();
+        }
+    }
+
+    /// Fails the oldest batch and all behind it. The next epoch fences any copies still travelling.
+    fn give_up(&mut self, error: &Error) {
+        let failure = |outcome| Err(error.clone().with_outcome(outcome));
+        // A later batch can only have been stored after all those before it.
+        let last_stored =
+            self.numbered.iter().rposition(|b| matches!(b.state, Progress::Stored(_)));
+        for (index, batch) in self.numbered.drain(..).enumerate() {
+            let result = match batch.state {
+                Progress::Stored(published) => Ok(published),
+                Progress::SentAt(_) => failure(Outcome::Unknown),
+                _ if batch.in_doubt_since.is_some() || Some(index) < last_stored => {
+                    failure(Outcome::Unknown)
+                }
+                _ => failure(Outcome::NotStored),
+            };
+            self.settled.push_back(batch.debt.settle(result));
+        }
+        let unsent =
+            self.waiting.drain(..).map(|(_, debt)| debt.settle(failure(Outcome::NotStored)));
+        self.settled.extend(unsent);
+        (self.epoch, self.next_number, self.window) = (None, 1, 1);
+        (self.pause_until, self.last_failure) = (None, None);
+        self.backoff.reset();
+    }
+
+    fn send_next(&mut self, now: Instant, new_epoch: impl FnOnce() -> u64) -> Step {
+        let is_due = |batch: &Numbered| matches!(batch.state, Progress::ToSend);
+        let index = self.numbered.iter().position(is_due).unwrap_or(self.numbered.len());
+        if index >= self.window {
+            return Step::Wait;
+        }
+        if index == self.numbered.len() {
+            let may_grow = self.waiting.len() == 1;
+            if may_grow && index >= MAX_PARTIAL_BATCHES {
+                return Step::Wait;
+            }
+            let Some((builder, debt)) = self.waiting.pop_front() else {
+                return if index == 0 { Step::Idle } else { Step::Wait };
+            };
+            let (records, first) = (builder.finish(), self.next_number);
+            self.next_number += records.count();
+            let state = Progress::ToSend;
+            self.numbered.push_back(Numbered { records, debt, first, state, in_doubt_since: None });
+        }
+        let batch = &mut self.numbered[index];
+        batch.state = Progress::SentAt(now);
+        let epoch = *self.epoch.get_or_insert_with(new_epoch);
+        let mut sequence = Sequence::new(self.producer, epoch, batch.first);
+        sequence.in_doubt_for = batch.in_doubt_since.map(|since| now - since);
+        Step::Send { records: batch.records.clone(), sequence, deadline: batch.debt.deadline }
+    }
+}

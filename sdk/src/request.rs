@@ -1,0 +1,90 @@
+//! What passes through the layers.
+
+use std::sync::Arc;
+
+use owlpost_protocol::{Operation, Published, frame::Route};
+use tokio::time::Instant;
+
+use crate::{Error, ErrorKind, relay::Attachment};
+
+/// An operation on its way to a server. A publish carries a whole batch.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub(crate) operation: Operation,
+    pub(crate) deadline: Option<Instant>,
+    /// When the current attempt is given up, and its connection with it.
+    pub(crate) attempt_deadline: Option<Instant>,
+    pub(crate) destination: Option<Arc<str>>,
+    pub(crate) route: Route,
+}
+
+impl Request {
+    /// A request for `operation`.
+    pub fn new(operation: Operation) -> Self {
+        Self {
+            operation,
+            deadline: None,
+            attempt_deadline: None,
+            destination: None,
+            route: Route::default(),
+        }
+    }
+
+    /// What is asked for.
+    pub fn operation(&self) -> &Operation {
+        &self.operation
+    }
+
+    /// Lets a layer change the operation. A publish must keep its number of messages, and every
+    /// resend of it must be changed in the same way.
+    pub fn operation_mut(&mut self) -> &mut Operation {
+        &mut self.operation
+    }
+
+    /// Gives up at `deadline`, unless the request has an earlier one.
+    pub fn limit_deadline(&mut self, deadline: Instant) {
+        self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
+    }
+
+    /// The `host:port` that this attempt goes to. The redirect layer sets it.
+    pub fn destination(&self) -> Option<&str> {
+        self.destination.as_deref()
+    }
+
+    /// Chooses the server, for a stack that has no redirect layer.
+    pub fn set_destination(&mut self, address: impl Into<Arc<str>>) {
+        self.destination = Some(address.into());
+    }
+}
+
+/// The answer to a [`Request`] that succeeded.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Response {
+    /// The operation is done.
+    Done,
+    /// The batch is durable.
+    Published(Published),
+    /// Deliveries follow. Dropping the attachment ends it.
+    Attached(Attachment),
+}
+
+impl Response {
+    pub(crate) fn into_published(self) -> Result<Published, Error> {
+        match self {
+            Self::Published(published) => Ok(published),
+            _ => Err(mismatch()),
+        }
+    }
+
+    pub(crate) fn into_attachment(self) -> Result<Attachment, Error> {
+        match self {
+            Self::Attached(attachment) => Ok(attachment),
+            _ => Err(mismatch()),
+        }
+    }
+}
+
+pub(crate) fn mismatch() -> Error {
+    Error::in_doubt(ErrorKind::Protocol, "the answer does not fit the request")
+}

@@ -1,0 +1,54 @@
+//! A holder's acks, across its attachments.
+
+use std::sync::{Arc, Weak};
+
+use owlpost_protocol::{AttachmentNumber, MessageId, Position};
+use parking_lot::Mutex;
+
+use crate::relay::Attachment;
+
+/// Shared by a subscription and the messages that it has handed out.
+#[derive(Debug, Default)]
+pub(super) struct Acks(Mutex<State>);
+
+#[derive(Debug, Default)]
+struct State {
+    attachment: Weak<Attachment>,
+    number: AttachmentNumber,
+    /// The acks of earlier attachments do not count: another holder, or a seek, came between.
+    counts_from: AttachmentNumber,
+    acked: MessageId,
+}
+
+impl Acks {
+    pub(super) fn ack(&self, position: Position) {
+        let mut state = self.0.lock();
+        if position.number < state.counts_from || position.id <= state.acked {
+            return;
+        }
+        state.acked = position.id;
+        if let Some(attachment) = state.attachment.upgrade() {
+            attachment.ack(position.id);
+        }
+    }
+
+    /// The last ack, as made by the latest attachment.
+    pub(super) fn position(&self) -> Position {
+        let state = self.0.lock();
+        Position { id: state.acked, number: state.number }
+    }
+
+    pub(super) fn move_to(&self, attachment: &Arc<Attachment>) {
+        let attached = attachment.attached();
+        let cursor = attached.next_id.saturating_sub(1);
+        let mut state = self.0.lock();
+        let still_count = state.number >= attached.acks_from;
+        let acked = if still_count { state.acked.max(cursor) } else { cursor };
+        // The application may have acked while the request was under way.
+        if acked > cursor {
+            attachment.ack(acked);
+        }
+        let (number, counts_from) = (attached.number, attached.acks_from);
+        *state = State { attachment: Arc::downgrade(attachment), number, counts_from, acked };
+    }
+}

@@ -1,0 +1,70 @@
+//! A message as a subscriber gets it.
+
+use std::{fmt, sync::Arc, time::SystemTime};
+
+use bytes::Bytes;
+use owlpost_protocol::Position;
+
+use super::acks::Acks;
+use crate::{AttachmentNumber, Message, MessageId, Properties};
+
+/// A delivered message.
+#[derive(Clone)]
+pub struct Delivery {
+    pub(super) position: Position,
+    pub(super) time: SystemTime,
+    pub(super) message: Message,
+    pub(super) acks: Option<Arc<Acks>>,
+}
+
+impl Delivery {
+    /// Its id in the topic.
+    pub fn id(&self) -> MessageId {
+        self.position.id
+    }
+
+    /// Its payload.
+    pub fn payload(&self) -> &Bytes {
+        self.message.payload()
+    }
+
+    /// Decodes its properties.
+    pub fn properties(&self) -> Properties {
+        self.message.properties()
+    }
+
+    /// When the hub accepted it. Times never fall within a topic.
+    pub fn time(&self) -> SystemTime {
+        self.time
+    }
+
+    /// The number of the attachment that delivered it.
+    ///
+    /// A takeover stops the old holder's acks, not its side effects. To stop those too, store this
+    /// number with each write, and refuse a write whose number is lower than the stored one.
+    pub fn fence(&self) -> AttachmentNumber {
+        self.position.number
+    }
+
+    /// Acknowledges this message and all before it, without waiting. Use
+    /// [`Subscription::flush`](crate::Subscription::flush) to know that it is durable.
+    ///
+    /// It does nothing for a reader, or once another holder has attached.
+    pub fn ack(&self) {
+        if let Some(acks) = &self.acks {
+            acks.ack(self.position);
+        }
+    }
+
+    /// The payload and properties, ready to be published again.
+    pub fn into_message(self) -> Message {
+        self.message
+    }
+}
+
+impl fmt::Debug for Delivery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Delivery");
+        fields.field("id", &self.id()).field("payload", self.payload()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,215 @@
+//! The state machine behind subscriptions and readers.
+//!
+//! It has no task of its own. Everything that it is waiting for lives in its state, so dropping a
+//! call to `recv` loses nothing.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::{Duration, SystemTime},
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use owlpost_protocol::{Attached, Batch, Operation, Position, RecordsIter, Ticket};
+use parking_lot::Mutex;
+use tokio::{sync::oneshot, time::Instant};
+
+use super::{Break, Delivery, Gap, Resume, acks::Acks, attaching};
+use crate::{
+    AttachmentNumber, Client, EndReason, Error, ErrorKind, MessageId, Mode, Start,
+    backoff::Backoff, relay::Attachment,
+};
+
+/// An attachment that ends sooner than this, and is not the first to, is resumed with backoff.
+const STEADY_AFTER: Duration = Duration::from_secs(1);
+
+pub(super) struct Feed {
+    pub(super) client: Client,
+    /// The request that made the first attachment.
+    operation: Operation,
+    first_number: AttachmentNumber,
+    pub(super) attached: Attached,
+    pub(super) acks: Option<Arc<Acks>>,
+    state: State,
+    next_id: MessageId,
+    buffer_bytes: u64,
+    backoff: Backoff,
+    resumed_at: Option<Instant>,
+}
+
+enum State {
+    Attached(Flowing),
+    /// The application has been told, and has yet to decide.
+    Interrupted(oneshot::Receiver<()>),
+    /// The mutex is never locked. It only keeps the stream `Sync`.
+    Resuming(Mutex<BoxFuture<'static, Result<Attachment, Error>>>),
+    Ended,
+}
+
+struct Flowing {
+    attachment: Arc<Attachment>,
+    /// The rest of the batch being handed out.
+    messages: RecordsIter,
+    time: SystemTime,
+    /// Credit used up and not yet granted again.
+    owed_credit: u64,
+}
+
+impl Feed {
+    /// Attaches. `operation` is an attach or a read, whose credit is `buffer_bytes`.
+    pub(super) async fn open(
+        client: Client,
+        mut operation: Operation,
+        buffer_bytes: u64,
+    ) -> Result<Self, Error> {
+        let attachment = attaching::attach(&client, &mut operation).await?;
+        let attached = attachment.attached().clone();
+        let mut feed = Self {
+            backoff: Backoff::new(client.random().clone()),
+            client,
+            acks: matches!(operation, Operation::Attach(_)).then(Arc::default),
+            operation,
+            first_number: attached.number,
+            next_id: attached.next_id,
+            attached,
+            state: State::Ended,
+            buffer_bytes,
+            resumed_at: None,
+        };
+        feed.adopt(attachment);
+        Ok(feed)
+    }
+
+    pub(super) fn poll_next(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Delivery, Break>>> {
+        loop {
+            let news = match &mut self.state {
+                State::Attached(flowing) => {
+                    if flowing.attachment.end_reason().is_none()
+                        && let Some(message) = flowing.messages.next()
+                    {
+                        let position = Position { id: self.next_id, number: self.attached.number };
+                        self.next_id += 1;
+                        let (time, acks) = (flowing.time, self.acks.clone());
+                        return Poll::Ready(Some(Ok(Delivery { position, time, message, acks })));
+                    }
+                    match ready!(flowing.attachment.poll_recv(cx)) {
+                        Ok(batch) => flowing.begin(batch, &mut self.next_id, self.buffer_bytes),
+                        Err(reason) => self.handle_end(reason),
+                    }
+                }
+                State::Interrupted(consent) => {
+                    let has_consent = ready!(consent.poll_unpin(cx)).is_ok();
+                    self.state = if has_consent { self.resume() } else { State::Ended };
+                    None
+                }
+                State::Resuming(resuming) => match ready!(resuming.get_mut().poll_unpin(cx)) {
+                    Ok(attachment) => {
+                        self.resumed_at = Some(Instant::now());
+                        self.adopt(attachment);
+                        None
+                    }
+                    Err(error) => Some(self.end(match error.kind() {
+                        ErrorKind::Killed => Break::Killed,
+                        ErrorKind::Deleted => Break::Deleted,
+                        _ => Break::Failed(error),
+                    })),
+                },
+                State::Ended => return Poll::Ready(None),
+            };
+            if let Some(news) = news {
+                return Poll::Ready(Some(Err(news)));
+            }
+        }
+    }
+
+    /// Ends the stream, and waits until the owner has let go of the attachment.
+    pub(super) async fn detach(&mut self) {
+        if let State::Attached(flowing) = std::mem::replace(&mut self.state, State::Ended) {
+            let _ = tokio::time::timeout(self.client.deadline(), flowing.attachment.detach()).await;
+        }
+    }
+
+    fn adopt(&mut self, attachment: Attachment) {
+        let attachment = Arc::new(attachment);
+        self.attached = attachment.attached().clone();
+        self.next_id = self.attached.next_id;
+        self.acks.iter().for_each(|acks| acks.move_to(&attachment));
+        let (messages, time) = (RecordsIter::default(), SystemTime::UNIX_EPOCH);
+        self.state = State::Attached(Flowing { attachment, messages, time, owed_credit: 0 });
+    }
+
+    fn handle_end(&mut self, reason: EndReason) -> Option<Break> {
+        let resumes_by_itself = !matches!(
+            &self.operation,
+            Operation::Attach(attach) if matches!(attach.mode, Mode::CreateOrAttachOrKill | Mode::Admin)
+        );
+        match reason {
+            EndReason::Killed => Some(self.end(Break::Killed)),
+            EndReason::Deleted => Some(self.end(Break::Deleted)),
+            EndReason::Damaged => {
+                let why = format!("the hub's log is damaged at or after message {}", self.next_id);
+                let error = Error::new(ErrorKind::Damaged, why);
+                let error = self.operation.topic().into_iter().fold(error, Error::with_topic);
+                Some(self.end(Break::Failed(error)))
+            }
+            _ if resumes_by_itself => {
+                tracing::debug!(%reason, "resuming");
+                self.state = self.resume();
+                None
+            }
+            _ => {
+                let (consent, decision) = oneshot::channel();
+                self.state = State::Interrupted(decision);
+                Some(Break::Interrupted(Resume { reason, consent }))
+            }
+        }
+    }
+
+    fn end(&mut self, last: Break) -> Break {
+        self.state = State::Ended;
+        last
+    }
+
+    fn resume(&mut self) -> State {
+        let mut operation = self.operation.clone();
+        match &mut operation {
+            Operation::Attach(attach) => {
+                attach.ticket = Some(Ticket::new(self.attached.number, Some(self.first_number)));
+                attach.acked = self.acks.as_deref().map(Acks::position);
+            }
+            Operation::Read(read) => {
+                (read.start, read.first) = (Start::Id(self.next_id), Some(self.first_number));
+            }
+            _ => {}
+        }
+        let pause = if self.resumed_at.is_some_and(|time| time.elapsed() < STEADY_AFTER) {
+            self.backoff.next_pause()
+        } else {
+            self.backoff.reset();
+            Duration::ZERO
+        };
+        State::Resuming(Mutex::new(
+            attaching::resume(self.client.clone(), operation, pause).boxed(),
+        ))
+    }
+}
+
+impl Flowing {
+    /// Starts on `batch`, and reports the gap before it if there is one.
+    fn begin(&mut self, batch: Batch, next_id: &mut MessageId, buffer_bytes: u64) -> Option<Break> {
+        // Credit goes back in lumps, so that a trickle of messages costs no frame each.
+        self.owed_credit += batch.cost();
+        if self.owed_credit > buffer_bytes / 4 {
+            self.attachment.grant(std::mem::take(&mut self.owed_credit));
+        }
+        let expected = std::mem::replace(next_id, batch.first_id);
+        let gap =
+            (batch.first_id > expected).then(|| Gap { first: expected, last: batch.first_id - 1 });
+        self.time = batch.time();
+        self.messages = batch.records.into_iter();
+        gap.map(Break::Gap)
+    }
+}

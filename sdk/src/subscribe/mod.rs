@@ -1,0 +1,18 @@
+//! Subscriptions and readers: streams of messages that outlast their connections.
+
+mod acks;
+mod attaching;
+mod breaks;
+mod delivery;
+mod feed;
+mod reader;
+mod subscription;
+
+pub use breaks::{Break, Gap, Resume};
+pub use delivery::Delivery;
+pub use reader::{Reader, ReaderBuilder};
+pub use subscription::{Subscription, SubscriptionBuilder};
+
+/// How much may be on its way to one subscription, or waiting in it, unless the application says
+/// otherwise. It keeps a stream busy across a round trip of some milliseconds.
+const DEFAULT_BUFFER_BYTES: u64 = 1 << 20;

@@ -1,0 +1,211 @@
+//! Durable subscriptions.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, future::BoxFuture};
+use owlpost_protocol::{Ack, Attach, HolderId, Operation, Position, Ticket};
+
+use super::{Break, DEFAULT_BUFFER_BYTES, Delivery, feed::Feed};
+use crate::{
+    AttachmentNumber, Client, Error, MessageId, Mode, Preferences, Start, SubscriberId, Topic,
+};
+
+/// Configures a subscription. Await it to attach.
+///
+/// # Errors
+/// Those of the [`Mode`]: `AlreadyExists`, `NotFound` or `Busy`.
+#[derive(Debug)]
+#[must_use = "await it to attach"]
+pub struct SubscriptionBuilder {
+    client: Client,
+    attach: Result<Attach, Error>,
+    auto_ack: bool,
+}
+
+impl SubscriptionBuilder {
+    pub(crate) fn new(client: Client, topic: &str, subscriber: &str) -> Self {
+        let attach = Topic::new(topic).and_then(|topic| {
+            let holder = HolderId::generate(&**client.random());
+            let mut attach = Attach::new(topic, SubscriberId::new(subscriber)?, holder);
+            (attach.ticket, attach.credit) = (Some(Ticket::default()), DEFAULT_BUFFER_BYTES);
+            Ok(attach)
+        });
+        Self { client, attach, auto_ack: false }
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Attach)) -> Self {
+        let _ = self.attach.as_mut().map(change);
+        self
+    }
+
+    /// What to do if the subscription is missing or held. The default is [`Mode::CreateOrAttach`].
+    pub fn mode(self, mode: Mode) -> Self {
+        self.with(|attach| attach.mode = mode)
+    }
+
+    /// Where the subscription starts, if this creates it. The default is [`Start::Earliest`].
+    pub fn start(self, start: Start) -> Self {
+        self.with(|attach| attach.start = start)
+    }
+
+    /// Tells operators who holds the subscription: a host or pod name, say.
+    pub fn label(self, label: impl Into<String>) -> Self {
+        self.with(|attach| attach.label = label.into())
+    }
+
+    /// Pauses delivery while this many messages are unacknowledged. It is stored with the
+    /// subscription; 0 removes it.
+    pub fn window(self, messages: u32) -> Self {
+        self.with(|attach| attach.preferences.window = Some(messages))
+    }
+
+    /// Delivers only the newest this many messages of a backlog, and reports the rest as a
+    /// [`Break::Gap`]. It is stored with the subscription; 0 removes it.
+    pub fn bound(self, messages: u32) -> Self {
+        self.with(|attach| attach.preferences.bound = Some(messages))
+    }
+
+    /// Stores a setting of the application's own with the subscription.
+    pub fn option(self, key: impl Into<String>, value: impl AsRef<[u8]>) -> Self {
+        let value = Bytes::copy_from_slice(value.as_ref());
+        self.with(|attach| drop(attach.preferences.options.insert(key.into(), value)))
+    }
+
+    /// How many bytes the hub may send ahead of the application. The default is 1 MiB. A message
+    /// larger than this still arrives.
+    pub fn buffer_bytes(self, bytes: usize) -> Self {
+        self.with(|attach| attach.credit = bytes.max(1) as u64)
+    }
+
+    /// Acknowledges each message when the next is asked for. The last one handed out is left
+    /// unacknowledged, even by `close`, since its processing may have failed.
+    pub fn auto_ack(mut self) -> Self {
+        self.auto_ack = true;
+        self
+    }
+}
+
+impl IntoFuture for SubscriptionBuilder {
+    type Output = Result<Subscription, Error>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let attach = self.attach?;
+            attach.check()?;
+            let (topic, subscriber) = (attach.topic.clone(), attach.subscriber.clone());
+            let credit = attach.credit;
+            let feed = Feed::open(self.client, Operation::Attach(Box::new(attach)), credit).await?;
+            let (is_new, start_id) = (feed.attached.created, feed.attached.next_id);
+            let auto_ack = self.auto_ack;
+            Ok(Subscription {
+                feed,
+                topic,
+                subscriber,
+                is_new,
+                start_id,
+                auto_ack,
+                handed_out: None,
+            })
+        })
+    }
+}
+
+/// A stream of a subscription's messages: in order, at least once, from the acknowledged position.
+///
+/// When its attachment is interrupted, it resumes by itself as it is polled, and repeats what had
+/// not been acknowledged. In [`Mode::CreateOrAttachOrKill`] and [`Mode::Admin`] it yields
+/// [`Break::Interrupted`] instead, and leaves the decision to the application.
+///
+/// Dropping it lets go of the subscription, and sends the last acks without confirming them.
+pub struct Subscription {
+    feed: Feed,
+    topic: Topic,
+    subscriber: SubscriberId,
+    is_new: bool,
+    start_id: MessageId,
+    auto_ack: bool,
+    /// What the next poll acknowledges, with automatic acks.
+    handed_out: Option<Position>,
+}
+
+impl Subscription {
+    /// Waits for the next message. It is cancel-safe.
+    pub async fn recv(&mut self) -> Result<Delivery, Break> {
+        self.next().await.unwrap_or(Err(Break::Ended))
+    }
+
+    /// Whether attaching created the subscription.
+    pub fn is_new(&self) -> bool {
+        self.is_new
+    }
+
+    /// Where delivery started.
+    pub fn start_id(&self) -> MessageId {
+        self.start_id
+    }
+
+    /// The number of the latest attachment: see [`Delivery::fence`].
+    pub fn fence(&self) -> AttachmentNumber {
+        self.feed.attached.number
+    }
+
+    /// The stored preferences, as of the latest attachment.
+    pub fn preferences(&self) -> &Preferences {
+        &self.feed.attached.preferences
+    }
+
+    /// Waits until every ack made so far is durable. It works while the stream is interrupted too.
+    ///
+    /// # Errors
+    /// [`Superseded`](crate::ErrorKind::Superseded) once another holder has attached.
+    pub async fn flush(&self) -> Result<(), Error> {
+        let Some(acks) = &self.feed.acks else { return Ok(()) };
+        let ack = Ack::new(self.topic.clone(), self.subscriber.clone(), acks.position());
+        self.feed.client.relay(Operation::Ack(ack)).await.map(drop)
+    }
+
+    /// [Flushes](Self::flush), and then lets go of the subscription, which stays for the next
+    /// holder. It lets go even if the flush fails.
+    pub async fn close(mut self) -> Result<(), Error> {
+        let flushed = self.flush().await;
+        self.feed.detach().await;
+        flushed
+    }
+
+    /// Deletes the subscription.
+    ///
+    /// # Errors
+    /// [`Superseded`](crate::ErrorKind::Superseded), and nothing is deleted, once another holder has
+    /// attached.
+    pub async fn unsubscribe(self) -> Result<(), Error> {
+        let number = Some(self.fence());
+        self.feed.client.delete(self.topic.clone(), self.subscriber.clone(), number).await
+    }
+}
+
+impl Stream for Subscription {
+    type Item = Result<Delivery, Break>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if let (Some(position), Some(acks)) = (self.handed_out.take(), &self.feed.acks) {
+            acks.ack(position);
+        }
+        let item = ready!(self.feed.poll_next(cx));
+        if let (true, Some(Ok(delivery))) = (self.auto_ack, &item) {
+            self.handed_out = Some(delivery.position);
+        }
+        Poll::Ready(item)
+    }
+}
+
+impl fmt::Debug for Subscription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Subscription").field(&self.topic).field(&self.subscriber).finish()
+    }
+}

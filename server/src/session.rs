@@ -1,0 +1,34 @@
+//! What a server does with a channel's requests.
+
+use owlpost_protocol::{Error, Handle, Operation, Topic, frame::Flow};
+
+use crate::Responder;
+
+/// A request, and the means to answer it.
+#[derive(Debug)]
+pub struct Call {
+    /// What is asked for.
+    pub operation: Operation,
+    /// Whether the client asks this hub to take the topic if nobody owns it.
+    pub should_claim: bool,
+    /// Takes the answer.
+    pub responder: Responder,
+}
+
+/// Handles the requests of one channel, in the order in which they arrived.
+///
+/// No method may wait: a channel can carry many subscriptions, and each would wait with it.
+pub trait Session: Send + 'static {
+    /// Starts an operation.
+    fn call(&mut self, call: Call);
+
+    /// Takes credit and acks for attachments of this channel.
+    fn flow(&mut self, flows: Vec<(Topic, Flow)>);
+
+    /// Ends an attachment, or gives up making it. It is also called for each attachment that is
+    /// left when the channel closes.
+    fn detach(&mut self, topic: Topic, handle: Handle, responder: Option<Responder>);
+
+    /// Pauses or resumes a stock client's deliveries.
+    fn set_paused(&mut self, handle: Handle, paused: bool) -> Result<(), Error>;
+}

@@ -1,0 +1,88 @@
+//! The attachments of one channel, from the request that asks for each until its end.
+
+use std::collections::{BTreeMap, HashMap};
+
+use owlpost_protocol::{
+    Error, ErrorKind, Handle, SubscriberId, Topic, frame::stock::SubscriptionName,
+};
+
+/// A proxy's one connection carries the attachments of all its clients.
+const MAX_ATTACHMENTS: usize = 1 << 20;
+
+#[derive(Debug)]
+pub(crate) struct Entry {
+    pub(crate) topic: Topic,
+    /// Set for a stock client, which knows its attachments by name.
+    subscriber: Option<SubscriberId>,
+}
+
+impl Entry {
+    pub(crate) fn stock_name(&self) -> Option<SubscriptionName> {
+        Some((self.topic.clone(), self.subscriber.clone()?))
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Table {
+    entries: BTreeMap<Handle, Entry>,
+    /// Oldest first. There are several while a client subscribes again to what it already holds.
+    by_name: HashMap<SubscriptionName, Vec<Handle>>,
+}
+
+impl Table {
+    pub(crate) fn insert(
+        &mut self,
+        handle: Handle,
+        topic: Topic,
+        subscriber: Option<SubscriberId>,
+    ) -> Result<(), Error> {
+        if self.entries.len() >= MAX_ATTACHMENTS {
+            let why =
+                format!("the connection has reached its limit of {MAX_ATTACHMENTS} attachments");
+            return Err(Error::new(ErrorKind::LimitReached, why));
+        }
+        if self.entries.contains_key(&handle) {
+            let why = format!("transaction id {} already names an attachment", handle.0);
+            return Err(Error::new(ErrorKind::Invalid, why));
+        }
+        let entry = Entry { topic, subscriber };
+        if let Some(name) = entry.stock_name() {
+            self.by_name.entry(name).or_default().push(handle);
+        }
+        self.entries.insert(handle, entry);
+        Ok(())
+    }
+
+    pub(crate) fn get(&self, handle: Handle) -> Option<&Entry> {
+        self.entries.get(&handle)
+    }
+
+    pub(crate) fn named(&self, name: &SubscriptionName) -> &[Handle] {
+        self.by_name.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn handles(&self) -> Vec<Handle> {
+        self.entries.keys().copied().collect()
+    }
+
+    pub(crate) fn remove(&mut self, handle: Handle) -> Option<Entry> {
+        let entry = self.entries.remove(&handle)?;
+        if let Some(name) = entry.stock_name()
+            && let Some(handles) = self.by_name.get_mut(&name)
+        {
+            handles.retain(|other| *other != handle);
+            if handles.is_empty() {
+                self.by_name.remove(&name);
+            }
+        }
+        Some(entry)
+    }
+
+    /// Forgets the attachments that a stock client's repeated subscribe has replaced with `handle`.
+    pub(crate) fn remove_replaced_by(&mut self, handle: Handle) {
+        let Some(name) = self.get(handle).and_then(Entry::stock_name) else { return };
+        while let Some(&older) = self.named(&name).first().filter(|first| **first != handle) {
+            self.remove(older);
+        }
+    }
+}
