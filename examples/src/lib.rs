@@ -1,1 +1,12 @@
-//! x
+//! Short programs that use the SDK. Run one with `cargo run --release --example NAME`.
+//!
+//! | Name | Shows | Needs |
+//! |---|---|---|
+//! | `publish_subscribe` | connecting, publishing and subscribing | `owlpost standalone` |
+//! | `custom_layer` | a tower layer of your own in the client's stack | `owlpost standalone` |
+//! | `takeover` | a subscription taken over from a blackholed channel | nothing |
+
+/// The server named by the program's first argument, or else `owlpost standalone`'s.
+pub fn server() -> String {
+    std::env::args().nth(1).unwrap_or_else(|| "127.0.0.1:9099".into())
+}
