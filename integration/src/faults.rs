@@ -63,6 +63,10 @@ impl LogStore for Faulty<dyn LogStore> {
         }))
     }
 
+    fn check_room(&self, topic: &Topic) -> Result<(), StoreError> {
+        self.inner.check_room(topic)
+    }
+
     async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError> {
         self.inner.delete(topic, epoch).await
     }

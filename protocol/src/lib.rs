@@ -33,7 +33,7 @@ pub use operation::{
     Ack, Attach, Attached, Operation, Publish, Published, Read, Reply, Sequence, Unsubscribe,
 };
 pub use random::{OsRandom, Random, SeededRandom};
-pub use records::{Batch, Records, RecordsBuilder, RecordsIter};
+pub use records::{Batch, Bookmark, Records, RecordsBuilder, RecordsIter};
 
 /// The types generated from the schema, for tests that play a stock Hedwig peer.
 #[doc(hidden)]

@@ -149,6 +149,14 @@ impl RecordsBuilder {
     }
 }
 
+/// Where the last [slice](Batch::slice) ended, so that taking a batch apart reads it only once.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bookmark {
+    batch: MessageId,
+    id: MessageId,
+    offset: usize,
+}
+
 /// Consecutive stored messages that share a time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -188,14 +196,26 @@ impl Batch {
 
     /// The part from message `from`, which must be in the batch. It has at most `max_count`
     /// messages and ends with the one that uses up `credit`, but always has one.
+    ///
+    /// `bookmark` must have been used only with batches of the same topic.
     #[must_use]
-    pub fn slice(&self, from: MessageId, max_count: u64, credit: u64) -> Self {
-        let skipped = from - self.first_id;
-        if skipped == 0 && self.records.count <= max_count && self.cost() <= credit {
+    pub fn slice(
+        &self,
+        from: MessageId,
+        max_count: u64,
+        credit: u64,
+        bookmark: &mut Bookmark,
+    ) -> Self {
+        if from == self.first_id && self.records.count <= max_count && self.cost() <= credit {
             return self.clone();
         }
-        let mut ends = layouts(&self.records.bytes).map(|layout| layout.payload.end);
-        let start = ends.by_ref().take(skipped as usize).last().unwrap_or(0);
+        let is_marked =
+            bookmark.batch == self.first_id && (self.first_id..=from).contains(&bookmark.id);
+        let (known_id, known_offset) =
+            if is_marked { (bookmark.id, bookmark.offset) } else { (self.first_id, 0) };
+        let rest = &self.records.bytes[known_offset..];
+        let mut ends = layouts(rest).map(|layout| known_offset + layout.payload.end);
+        let start = ends.by_ref().take((from - known_id) as usize).last().unwrap_or(known_offset);
         let (mut count, mut end) = (0, start);
         for next_end in ends {
             (count, end) = (count + 1, next_end);
@@ -203,6 +223,7 @@ impl Batch {
                 break;
             }
         }
+        *bookmark = Bookmark { batch: self.first_id, id: from + count, offset: end };
         let records = Records { bytes: self.records.bytes.slice(start..end), count };
         Self::new(from, self.time_micros, records)
     }
@@ -224,14 +245,20 @@ mod tests {
 
     #[test]
     fn a_slice_honours_its_start_and_count() {
-        let part = batch(&["a", "", "c", "d"]).slice(11, 2, u64::MAX);
+        let (batch, bookmark) = (batch(&["a", "", "c", "d"]), &mut Bookmark::default());
+        let part = batch.slice(11, 2, u64::MAX, bookmark);
         assert_eq!((part.first_id, part.end_id()), (11, 13));
         assert_eq!(payloads(part), ["", "c"]);
+        assert_eq!(payloads(batch.slice(13, 2, u64::MAX, bookmark)), ["d"]);
+        assert_eq!(payloads(batch.slice(10, 1, u64::MAX, bookmark)), ["a"]);
     }
 
     #[test]
     fn any_credit_admits_one_message() {
-        assert_eq!(payloads(batch(&["long enough", "b"]).slice(10, u64::MAX, 1)), ["long enough"]);
+        assert_eq!(
+            payloads(batch(&["long enough", "b"]).slice(10, u64::MAX, 1, &mut Bookmark::default())),
+            ["long enough"]
+        );
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use owlpost::{EndReason, MessageId, relay::Attachment};
-use owlpost_protocol::{Batch, Handle};
+use owlpost_protocol::{Batch, Bookmark, Handle};
 use owlpost_server::Channel;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -89,6 +89,11 @@ impl Forwarder {
 }
 
 fn pieces(batch: &Batch, max_count: u64) -> impl Iterator<Item = Batch> {
-    let from = move |id| (id < batch.end_id()).then(|| batch.slice(id, max_count, u64::MAX));
-    std::iter::successors(from(batch.first_id), move |last| from(last.end_id()))
+    let (mut next_id, mut bookmark) = (batch.first_id, Bookmark::default());
+    std::iter::from_fn(move || {
+        let piece = (next_id < batch.end_id())
+            .then(|| batch.slice(next_id, max_count, u64::MAX, &mut bookmark))?;
+        next_id = piece.end_id();
+        Some(piece)
+    })
 }

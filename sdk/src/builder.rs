@@ -32,7 +32,7 @@ const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 pub struct Builder {
     servers: String,
     pub(crate) deadline: Duration,
-    attempt_timeout: Duration,
+    attempt_timeout: Option<Duration>,
     connect_timeout: Duration,
     heartbeat: Duration,
     max_in_flight: usize,
@@ -47,7 +47,7 @@ impl Builder {
         Self {
             servers: servers.into(),
             deadline: Duration::from_secs(30),
-            attempt_timeout: Duration::from_secs(10),
+            attempt_timeout: None,
             connect_timeout: Duration::from_secs(3),
             heartbeat: Duration::from_secs(2),
             max_in_flight: 16_384,
@@ -66,9 +66,9 @@ impl Builder {
     }
 
     /// How long one attempt may go unanswered before its connection is discarded. The default is
-    /// 10 s.
+    /// 10 s, or a third of the deadline if that is less, so that there is time to try another server.
     pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
-        self.attempt_timeout = timeout.min(FOREVER);
+        self.attempt_timeout = Some(timeout.min(FOREVER));
         self
     }
 
@@ -141,6 +141,8 @@ impl Builder {
     /// [`ErrorKind::Invalid`] if an address is not `host:port`.
     pub fn build(self) -> Result<Client, Error> {
         let pool = Pool::new(self.dialer.clone(), self.connect_timeout, self.heartbeat);
+        let attempt_timeout =
+            self.attempt_timeout.unwrap_or(Duration::from_secs(10).min(self.deadline / 3));
         let stack = ServiceBuilder::new()
             .layer(TraceLayer)
             // Outside the limit, so that it counts the wait for a slot.
@@ -148,7 +150,7 @@ impl Builder {
             // Outside retry, so that a request keeps its slot while it backs off.
             .layer(InFlightLimitLayer::new(self.max_in_flight))
             .layer(RetryLayer::new(self.random.clone()))
-            .layer(AttemptTimeoutLayer::new(self.attempt_timeout))
+            .layer(AttemptTimeoutLayer::new(attempt_timeout))
             // Inside retry, so that each attempt finds the owner afresh.
             .layer(RedirectLayer::new(&self.servers)?)
             .service(pool.clone());

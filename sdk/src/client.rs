@@ -87,7 +87,8 @@ impl Client {
     ///
     /// # Errors
     /// [`ErrorKind::NotFound`] if there is none, and [`ErrorKind::Busy`] while it is held in
-    /// [`Mode::Admin`](crate::Mode::Admin).
+    /// [`Mode::Admin`](crate::Mode::Admin). After an unknown outcome it is not retried, since the
+    /// name may have been taken again.
     pub async fn unsubscribe(
         &self,
         topic: impl AsRef<str>,

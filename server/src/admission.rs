@@ -16,19 +16,40 @@ const PATIENCE: Duration = Duration::from_millis(100);
 /// cannot crowd anything else out.
 #[derive(Clone)]
 pub(crate) struct Admission {
-    publish_bytes: Arc<Semaphore>,
-    other_requests: Arc<Semaphore>,
-    /// Patience ran out, and publishes are refused without waiting until there is room again.
-    shedding: bool,
+    publish_bytes: Budget,
+    other_requests: Budget,
+}
+
+#[derive(Clone)]
+struct Budget {
+    shared: Arc<Semaphore>,
+    /// This channel's patience ran out, and it refuses without waiting until there is room again.
+    is_shedding: bool,
+}
+
+impl Budget {
+    fn new(size: usize) -> Self {
+        Self { shared: Arc::new(Semaphore::new(size)), is_shedding: false }
+    }
+
+    async fn reserve(&mut self, cost: u32, is_stock: bool) -> Option<OwnedSemaphorePermit> {
+        let wait = || self.shared.clone().acquire_many_owned(cost);
+        let permit = match self.shared.clone().try_acquire_many_owned(cost) {
+            Ok(permit) => Some(permit),
+            Err(_) if is_stock => wait().await.ok(),
+            Err(_) if self.is_shedding => None,
+            Err(_) => tokio::time::timeout(PATIENCE, wait()).await.ok().and_then(Result::ok),
+        };
+        self.is_shedding = permit.is_none();
+        permit
+    }
 }
 
 impl Admission {
     pub(crate) fn new(publish_bytes: usize, other_requests: usize) -> Self {
-        let budget = |size| Arc::new(Semaphore::new(size));
         Self {
-            publish_bytes: budget(publish_bytes),
-            other_requests: budget(other_requests),
-            shedding: false,
+            publish_bytes: Budget::new(publish_bytes),
+            other_requests: Budget::new(other_requests),
         }
     }
 
@@ -39,20 +60,13 @@ impl Admission {
         operation: &Operation,
         is_stock: bool,
     ) -> Result<OwnedSemaphorePermit, Error> {
-        let (budget, cost) = match operation {
+        let permit = match operation {
             Operation::Publish(publish) => {
-                (&self.publish_bytes, publish.records.as_bytes().len() + PUBLISH_OVERHEAD_BYTES)
+                let cost = publish.records.as_bytes().len() + PUBLISH_OVERHEAD_BYTES;
+                self.publish_bytes.reserve(cost as u32, is_stock).await
             }
-            _ => (&self.other_requests, 1),
+            _ => self.other_requests.reserve(1, is_stock).await,
         };
-        let wait = || budget.clone().acquire_many_owned(cost as u32);
-        let permit = match budget.clone().try_acquire_many_owned(cost as u32) {
-            Ok(permit) => Some(permit),
-            Err(_) if is_stock => wait().await.ok(),
-            Err(_) if self.shedding => None,
-            Err(_) => tokio::time::timeout(PATIENCE, wait()).await.ok().and_then(Result::ok),
-        };
-        self.shedding = permit.is_none();
         permit.ok_or_else(|| {
             Error::new(ErrorKind::Overloaded, "the server has too many requests waiting")
         })

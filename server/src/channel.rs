@@ -78,9 +78,9 @@ impl Channel {
         DELIVERY_BYTES.saturating_sub(self.0.unwritten_bytes.load(SeqCst))
     }
 
-    /// Waits until there is [`room`](Self::room). Waiters take turns.
+    /// Waits until there is [`room`](Self::room), or the channel has closed. Waiters take turns.
     pub async fn wait_for_room(&self) {
-        while self.room() == 0 {
+        while self.room() == 0 && !self.0.state.lock().is_finished {
             self.0.has_room.notified().await;
         }
         // Passing the turn on wakes only as many waiters as there is room for.
@@ -192,6 +192,7 @@ impl Channel {
     /// Accepts no more frames. Those already accepted are still written.
     pub(crate) fn finish(&self) {
         self.0.state.lock().is_finished = true;
+        self.0.has_room.notify_one();
         self.0.has_output.notify_one();
     }
 

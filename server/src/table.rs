@@ -25,6 +25,7 @@ impl Entry {
 #[derive(Debug, Default)]
 pub(crate) struct Table {
     entries: BTreeMap<Handle, Entry>,
+    last_handle: u64,
     /// Oldest first. There are several while a client subscribes again to what it already holds.
     by_name: HashMap<SubscriptionName, Vec<Handle>>,
 }
@@ -41,10 +42,12 @@ impl Table {
                 format!("the connection has reached its limit of {MAX_ATTACHMENTS} attachments");
             return Err(Error::new(ErrorKind::LimitReached, why));
         }
-        if self.entries.contains_key(&handle) {
-            let why = format!("transaction id {} already names an attachment", handle.0);
+        // A request that is still under way must never find its handle given to another.
+        if handle.0 <= self.last_handle {
+            let why = format!("an attach's transaction id must be above {}", self.last_handle);
             return Err(Error::new(ErrorKind::Invalid, why));
         }
+        self.last_handle = handle.0;
         let entry = Entry { topic, subscriber };
         if let Some(name) = entry.stock_name() {
             self.by_name.entry(name).or_default().push(handle);

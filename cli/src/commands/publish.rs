@@ -14,7 +14,7 @@ const READ_BYTES: usize = 256 << 10;
 pub(crate) async fn run(args: PubArgs) -> Result<()> {
     let client = args.client.connect().await?;
     let mut pipeline = Pipeline {
-        publisher: client.publisher(&args.topic)?,
+        publisher: client.publisher(&args.topic)?.stop_on_failure(),
         properties: args.property,
         pending: VecDeque::new(),
         durable: 0,
@@ -79,9 +79,6 @@ impl Pipeline {
         let with_property =
             |message: Message, (key, value): &(String, String)| message.with_property(key, value);
         let message = self.properties.iter().fold(Message::new(payload), with_property);
-        // Readiness comes first and the receipts second: room may appear because earlier lines have
-        // failed, and this one must not then be stored after the hole.
-        self.publisher.wait_for_room().await;
         while self.pending.front().is_some_and(PendingReceipt::is_ready) {
             self.take_receipt().await?;
         }

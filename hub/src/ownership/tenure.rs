@@ -127,6 +127,9 @@ impl Tenure {
         let intent = ownership.slots.lock().callers(topic).iter().map(Caller::intent).max();
         let intent = intent.unwrap_or(Intent::Review);
 
+        if intent != Intent::Review {
+            ownership.logs.check_room(topic)?;
+        }
         let decision = ownership.placement.lock().decide(record.as_ref(), &members, intent);
         Ok(Some(match decision {
             Decision::Take => {

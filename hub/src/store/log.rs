@@ -18,6 +18,10 @@ pub trait LogStore: Send + Sync + 'static {
     /// any that the log was opened with.
     async fn open(&self, topic: &Topic, epoch: u64) -> Result<Arc<dyn Log>, StoreError>;
 
+    /// Fails with [`StoreError::Full`] if the topic has no log and there is no room for one. Asked
+    /// before anything is recorded, it keeps hopeless requests from using up the reserve.
+    fn check_room(&self, topic: &Topic) -> Result<(), StoreError>;
+
     /// Deletes the topic's log, unless it has been opened with an epoch above `epoch`.
     async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError>;
 
@@ -65,7 +69,7 @@ pub struct Entry<'a> {
 /// How long an entry is still accepted as the disk fills up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Urgency {
-    /// Messages, which are refused first.
+    /// Messages and new subscriptions, which are refused first.
     Ordinary,
     /// Acks and deletions, without which a full disk could not be freed.
     Bookkeeping,

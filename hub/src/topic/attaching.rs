@@ -17,6 +17,7 @@ use super::{
     serving::{Deferred, Serving, Unlogged},
     state::store_subscription,
 };
+use crate::store::Urgency;
 
 /// A stock client closes a subscription by closing its socket, and may be back on a new one before
 /// that has been noticed. Its attach waits this long for the old one to end before it is refused.
@@ -80,7 +81,7 @@ impl Serving {
                 seat.waiter = Some(Box::new(Waiter { attach, responder, refusal, until }));
                 self.schedule_tick();
             }
-            _ => responder.send(Err(refusal)),
+            _ => self.answer(responder, Err(refusal)),
         }
     }
 
@@ -110,10 +111,10 @@ impl Serving {
         if !is_new {
             // A takeover does not wait for the disk, nor fail with it: the tick tries again.
             self.log_later(subscriber, Unlogged::Everything);
-            let _ = self.log_changes(subscriber);
+            let _ = self.log_changes(subscriber, Urgency::Ordinary);
         }
-        if let Some(reason) = displacement {
-            self.evict(subscriber, reason);
+        if let (Some(reason), Some(key)) = (displacement, self.occupant_key(subscriber)) {
+            self.end(key, reason);
         }
         Ok(attached)
     }
@@ -127,7 +128,7 @@ impl Serving {
         let subscription = Subscription::new(attach, number, self.first_id(attach.start) - 1)
             .attached(attach, number, self.delivery.last_id)?;
         let change = Change::Subscription(store_subscription(&attach.subscriber, &subscription));
-        self.recorder.append(&self.state, change)?;
+        self.recorder.append(&self.state, change, Urgency::Ordinary)?;
         self.seats.entry(attach.subscriber.clone()).or_default().created_by = self.recorder.end();
         Ok(subscription)
     }
@@ -148,7 +149,7 @@ impl Serving {
 
         let pace = Pace::new(attached.next_id, credit, &attached.preferences);
         let (channel, subscriber) = (responder.channel().clone(), Some(subscriber));
-        let attachment = Attachment { channel, number, subscriber, pace, is_answered: false };
+        let attachment = Attachment::new(channel, number, subscriber, pace);
         self.delivery.attachments.insert(key, attachment);
         let answer = Deferred::Attached(key, responder, Reply::Attached(attached));
         if is_durable { self.carry_out(answer) } else { self.defer(answer) }
@@ -184,7 +185,7 @@ impl Serving {
         let next_id = self.first_id(read.start);
         let pace = Pace::new(next_id, read.credit, &Preferences::default());
         let channel = responder.channel().clone();
-        let attachment = Attachment { channel, number, subscriber: None, pace, is_answered: false };
+        let attachment = Attachment::new(channel, number, None, pace);
         self.delivery.attachments.insert(key, attachment);
         self.answer_attach(key, responder, Reply::Attached(Attached::new(number, next_id)));
     }
@@ -218,7 +219,7 @@ impl Serving {
     pub(super) fn flush_ack(&mut self, ack: &Ack) -> Result<Reply, Error> {
         let holder = self.ack(&ack.subscriber, ack.position)?;
         self.delivery.pump(&self.environment.cache, holder.into_iter().collect());
-        self.log_changes(&ack.subscriber)?;
+        self.log_changes(&ack.subscriber, Urgency::Bookkeeping)?;
         Ok(Reply::Done)
     }
 
@@ -251,9 +252,15 @@ impl Serving {
         };
         let subscription = self.state.subscriptions.get(subscriber).ok_or_else(missing)?;
         subscription.judge_unsubscribe(self.occupancy(subscriber), unsubscribe.number)?;
-        self.recorder.append(&self.state, Change::Unsubscribed(subscriber.to_string()))?;
+        let change = Change::Unsubscribed(subscriber.to_string());
+        self.recorder.append(&self.state, change, Urgency::Bookkeeping)?;
         self.state.subscriptions.remove(subscriber);
-        self.evict(subscriber, EndReason::Deleted);
+        // The holder stops for good when it hears, so it must not hear of what a crash can undo.
+        if let Some(key) = self.occupant_key(subscriber)
+            && let Some(attachment) = self.remove(key, EndReason::Deleted)
+        {
+            self.defer(Deferred::Deleted(attachment.channel, key.handle));
+        }
         self.seats.remove(subscriber).iter_mut().for_each(Seat::dismiss_waiter);
         Ok(Reply::Done)
     }
@@ -286,14 +293,8 @@ impl Serving {
         }
     }
 
-    fn evict(&mut self, subscriber: &SubscriberId, reason: EndReason) {
-        if let Some(key) = self.occupant_key(subscriber) {
-            self.end(key, reason);
-        }
-    }
-
     fn remove(&mut self, key: AttachmentKey, reason: impl std::fmt::Display) -> Option<Attachment> {
-        let attachment = self.delivery.remove(key)?;
+        let attachment = self.delivery.attachments.remove(&key)?;
         if let Some(subscriber) = &attachment.subscriber
             && let Some(Occupant { label, .. }) =
                 self.seats.get_mut(subscriber).and_then(|seat| seat.occupant.take())

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use owlpost_protocol::{AttachmentNumber, Batch, Handle, MessageId, SubscriberId};
+use owlpost_protocol::{AttachmentNumber, Batch, Bookmark, Handle, MessageId, SubscriberId};
 use owlpost_server::Channel;
 
 use super::{
@@ -28,6 +28,21 @@ pub(super) struct Attachment {
     pub(super) pace: Pace,
     /// Nothing may be delivered before the answer to the attach.
     pub(super) is_answered: bool,
+    /// It is in one of the queues, and nothing is sent to it until its turn comes.
+    is_queued: bool,
+    bookmark: Bookmark,
+}
+
+impl Attachment {
+    pub(super) fn new(
+        channel: Channel,
+        number: AttachmentNumber,
+        subscriber: Option<SubscriberId>,
+        pace: Pace,
+    ) -> Self {
+        let bookmark = Bookmark::default();
+        Self { channel, number, subscriber, pace, is_answered: false, is_queued: false, bookmark }
+    }
 }
 
 /// Something for the topic's driver to wait for.
@@ -43,10 +58,11 @@ pub(super) struct Delivery {
     /// The last durable message.
     pub(super) last_id: MessageId,
     pub(super) attachments: BTreeMap<AttachmentKey, Attachment>,
-    /// The attachments that wait for each full channel.
-    awaiting_room: BTreeMap<u64, BTreeSet<Handle>>,
+    /// The attachments that wait for each full channel. Both kinds of queue are served in order of
+    /// arrival, and pass over attachments that have ended.
+    awaiting_room: BTreeMap<u64, Vec<AttachmentKey>>,
     /// The attachments whose next message is not in the cache.
-    awaiting_disk: BTreeSet<AttachmentKey>,
+    awaiting_disk: Vec<AttachmentKey>,
     reading: BTreeSet<MessageId>,
     pub(super) errands: Vec<Errand>,
 }
@@ -56,6 +72,8 @@ struct Parcel {
     channel: Channel,
     room: usize,
     max_count: u64,
+    /// A stock client gets a copy for each attachment.
+    shares_batches: bool,
     deliveries: BTreeMap<(MessageId, MessageId), (Batch, Vec<Handle>)>,
 }
 
@@ -66,18 +84,10 @@ impl Delivery {
             last_id,
             attachments: BTreeMap::new(),
             awaiting_room: BTreeMap::new(),
-            awaiting_disk: BTreeSet::new(),
+            awaiting_disk: Vec::new(),
             reading: BTreeSet::new(),
             errands: Vec::new(),
         }
-    }
-
-    pub(super) fn remove(&mut self, key: AttachmentKey) -> Option<Attachment> {
-        self.awaiting_disk.remove(&key);
-        if let Some(handles) = self.awaiting_room.get_mut(&key.channel_id) {
-            handles.remove(&key.handle);
-        }
-        self.attachments.remove(&key)
     }
 
     /// Makes the next batch available. It is sent by the next [`pump_all`](Self::pump_all).
@@ -87,21 +97,29 @@ impl Delivery {
     }
 
     pub(super) fn handle_room(&mut self, cache: &Cache, channel_id: u64) {
-        let handles = self.awaiting_room.remove(&channel_id).into_iter().flatten();
-        self.pump(cache, handles.map(|handle| AttachmentKey { channel_id, handle }).collect());
+        let waiting = self.awaiting_room.remove(&channel_id).unwrap_or_default();
+        self.pump_queued(cache, waiting);
     }
 
     pub(super) fn handle_read(&mut self, cache: &Cache, id: MessageId, batches: Vec<Batch>) {
         self.reading.remove(&id);
         batches.into_iter().for_each(|batch| cache.insert(self.shelf, batch));
         let waiting = std::mem::take(&mut self.awaiting_disk);
-        self.pump(cache, waiting.into_iter().collect());
+        self.pump_queued(cache, waiting);
     }
 
     /// The attachments that need message `id` from the disk.
     pub(super) fn awaiting(&self, id: MessageId) -> Vec<AttachmentKey> {
-        let needs_it = |key: &AttachmentKey| self.attachments[key].pace.next_id() == id;
+        let needs_it =
+            |key: &AttachmentKey| self.attachments.get(key).is_some_and(|a| a.pace.next_id() == id);
         self.awaiting_disk.iter().copied().filter(needs_it).collect()
+    }
+
+    fn pump_queued(&mut self, cache: &Cache, keys: Vec<AttachmentKey>) {
+        for key in &keys {
+            self.attachments.entry(*key).and_modify(|attachment| attachment.is_queued = false);
+        }
+        self.pump(cache, keys);
     }
 
     pub(super) fn pump_all(&mut self, cache: &Cache) {
@@ -109,7 +127,7 @@ impl Delivery {
     }
 
     /// Delivers to `keys` in rounds of one batch each, so that none can crowd the others out of
-    /// their channel. Keys of one channel should be next to each other.
+    /// their channel. Keys of one channel share deliveries if they are next to each other.
     pub(super) fn pump(&mut self, cache: &Cache, mut keys: Vec<AttachmentKey>) {
         // Most attachments want the batch that the one before them wanted.
         let mut last_batch = None;
@@ -134,18 +152,19 @@ impl Delivery {
         last_batch: &mut Option<Batch>,
     ) -> Option<()> {
         let attachment =
-            self.attachments.get_mut(&key).filter(|attachment| attachment.is_answered)?;
+            self.attachments.get_mut(&key).filter(|a| a.is_answered && !a.is_queued)?;
         let allowance = attachment.pace.allowance(self.last_id)?;
         let parcel = parcel.get_or_insert_with(|| Parcel::new(attachment.channel.clone()));
         let from = allowance.from;
 
         // Asked before the cache, so that a client which takes nothing causes no reads.
-        if parcel.room == 0 && !parcel.deliveries.keys().any(|(first, _)| *first == from) {
+        if !parcel.has_room_for(from) {
             let waiting = self.awaiting_room.entry(key.channel_id).or_insert_with(|| {
                 self.errands.push(Errand::WaitForRoom(attachment.channel.clone()));
-                BTreeSet::new()
+                Vec::new()
             });
-            waiting.insert(key.handle);
+            waiting.push(key);
+            attachment.is_queued = true;
             return None;
         }
         if !last_batch
@@ -155,13 +174,15 @@ impl Delivery {
             *last_batch = cache.get(self.shelf, from);
         }
         let Some(batch) = last_batch else {
-            self.awaiting_disk.insert(key);
+            self.awaiting_disk.push(key);
+            attachment.is_queued = true;
             if self.reading.len() < MAX_READS && self.reading.insert(from) {
                 self.errands.push(Errand::Read(from));
             }
             return None;
         };
-        let batch = batch.slice(from, allowance.max_count.min(parcel.max_count), allowance.credit);
+        let max_count = allowance.max_count.min(parcel.max_count);
+        let batch = batch.slice(from, max_count, allowance.credit, &mut attachment.bookmark);
         attachment.pace.delivered(&batch);
         parcel.add(key.handle, batch);
         Some(())
@@ -171,15 +192,22 @@ impl Delivery {
 impl Parcel {
     fn new(channel: Channel) -> Self {
         let (room, max_count) = (channel.room(), channel.max_delivery_count());
-        Self { channel, room, max_count, deliveries: BTreeMap::new() }
+        let shares_batches = channel.is_extended();
+        Self { channel, room, max_count, shares_batches, deliveries: BTreeMap::new() }
+    }
+
+    /// Naming one more attachment in a delivery takes no room.
+    fn has_room_for(&self, from: MessageId) -> bool {
+        let mut same_start = self.deliveries.range((from, 0)..=(from, MessageId::MAX));
+        self.room > 0 || (self.shares_batches && same_start.next().is_some())
     }
 
     fn add(&mut self, handle: Handle, batch: Batch) {
-        let (_, handles) =
-            self.deliveries.entry((batch.first_id, batch.end_id())).or_insert_with(|| {
-                self.room = self.room.saturating_sub(batch.cost() as usize);
-                (batch, Vec::new())
-            });
+        let (place, cost) = ((batch.first_id, batch.end_id()), batch.cost() as usize);
+        let (_, handles) = self.deliveries.entry(place).or_insert((batch, Vec::new()));
+        if handles.is_empty() || !self.shares_batches {
+            self.room = self.room.saturating_sub(cost);
+        }
         handles.push(handle);
     }
 

@@ -80,7 +80,7 @@ pub(super) struct StoredProducer {
     pub(super) next: u64,
     #[prost(uint64, tag = "4")]
     pub(super) last_seen_micros: u64,
-    /// Its latest runs, oldest first.
+    /// Its latest runs, oldest first. An expired producer has none.
     #[prost(message, repeated, tag = "5")]
     pub(super) runs: Vec<Run>,
 }

@@ -130,6 +130,8 @@ impl OwnedTopic {
                 Err(error) => return error,
             };
             self.with(|serving| serving.handle_durable(end));
+            // On a busy topic the log has always moved on again, and errands would never run.
+            tokio::task::yield_now().await;
         }
     }
 

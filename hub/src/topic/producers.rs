@@ -8,6 +8,10 @@ use owlpost_protocol::{
 
 use super::entry::{BatchHead, Run, StoredProducer};
 
+/// This many expired producers keep their epoch, and nothing else. The first batch of an epoch looks
+/// new to an owner that has forgotten it, and a copy can sit in a frozen proxy for any time at all.
+const MAX_TOMBSTONES: usize = 256;
+
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Novelty {
     New,
@@ -37,7 +41,16 @@ impl Producers {
         if now_micros >= self.next_sweep_micros {
             let lifetime = u64::try_from(lifetime.as_micros()).unwrap_or(u64::MAX);
             let oldest_kept = now_micros.saturating_sub(lifetime.saturating_mul(2));
-            self.by_id.retain(|_, producer| producer.last_seen_micros >= oldest_kept);
+            let mut expired = Vec::new();
+            for (id, producer) in &mut self.by_id {
+                if producer.last_seen_micros < oldest_kept {
+                    producer.runs = Vec::new();
+                    expired.push((producer.last_seen_micros, *id));
+                }
+            }
+            expired.sort_unstable();
+            expired.truncate(expired.len().saturating_sub(MAX_TOMBSTONES));
+            expired.iter().for_each(|(_, id)| drop(self.by_id.remove(id)));
             self.next_sweep_micros = now_micros.saturating_add(lifetime / 4);
         }
     }
@@ -68,6 +81,9 @@ impl Producers {
         };
         if producer.epoch > epoch {
             return refuse(ErrorKind::Superseded, "the producer has started a higher epoch");
+        }
+        if producer.runs.is_empty() {
+            return refuse(ErrorKind::UnknownProducer, "the producer has expired");
         }
         if first == producer.next {
             return Ok(Novelty::New);
@@ -184,7 +200,13 @@ mod tests {
         assert_eq!(owner.offer(sequence(1, 1, 1)), Ok(1), "kept for twice the lifetime");
         owner.producers.expire(300, LIFETIME);
         assert_eq!(owner.offer(sequence(1, 1, 3)), Err(ErrorKind::UnknownProducer));
-        let mut late_resend = sequence(1, 1, 1);
+        assert_eq!(
+            owner.offer(sequence(1, 1, 1)),
+            Err(ErrorKind::UnknownProducer),
+            "a frozen copy"
+        );
+        assert_eq!(owner.offer(sequence(1, 2, 1)), Ok(3));
+        let mut late_resend = sequence(2, 1, 1);
         late_resend.in_doubt_for = Some(LIFETIME);
         assert_eq!(owner.offer(late_resend), Err(ErrorKind::UnknownProducer));
     }

@@ -77,10 +77,14 @@ impl Recorder {
     }
 
     /// Queues any other change. Replaying it must be harmless if `state` already shows it.
-    pub(super) fn append(&mut self, state: &TopicState, change: Change) -> Result<(), StoreError> {
+    pub(super) fn append(
+        &mut self,
+        state: &TopicState,
+        change: Change,
+        urgency: Urgency,
+    ) -> Result<(), StoreError> {
         self.snapshot_if_due(state);
-        self.write(self.snapshot_position, change, &[], state.last_id, Urgency::Bookkeeping)
-            .map(drop)
+        self.write(self.snapshot_position, change, &[], state.last_id, urgency).map(drop)
     }
 
     fn snapshot_if_due(&mut self, state: &TopicState) {

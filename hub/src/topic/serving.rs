@@ -8,9 +8,9 @@ use std::{
 };
 
 use owlpost_protocol::{
-    Batch, EndReason, Error, ErrorKind, MessageId, Operation, Reply, SubscriberId, Topic,
+    Batch, EndReason, Error, ErrorKind, Handle, MessageId, Operation, Reply, SubscriberId, Topic,
 };
-use owlpost_server::{Call, Responder};
+use owlpost_server::{Call, Channel, Responder};
 use tokio::time::Instant;
 
 use super::{
@@ -21,7 +21,7 @@ use super::{
     recorder::Recorder,
     state::{TopicState, store_subscription},
 };
-use crate::store::StoreError;
+use crate::store::{StoreError, Urgency};
 
 /// What waits for the log to be durable.
 pub(super) enum Deferred {
@@ -29,6 +29,8 @@ pub(super) enum Deferred {
     Answer(Responder, Result<Reply, Error>),
     /// The answer to an attach, after which deliveries may start.
     Attached(AttachmentKey, Responder, Reply),
+    /// The end of an attachment whose subscription has been deleted.
+    Deleted(Channel, Handle),
 }
 
 /// What has changed in a subscription and not been logged.
@@ -93,11 +95,17 @@ impl Serving {
             Operation::Unsubscribe(unsubscribe) => self.unsubscribe(&unsubscribe),
             _ => Err(Error::new(ErrorKind::Unsupported, "a hub does not offer this operation")),
         };
-        match result {
-            // A success promises durability, and an absence may rest on a deletion that is not
-            // durable yet.
-            Err(error) if error.kind() != ErrorKind::NotFound => responder.send(Err(error)),
-            result => self.defer(Deferred::Answer(responder, result)),
+        self.answer(responder, result);
+    }
+
+    /// Refuses at once. A success promises durability, and an absence may rest on a deletion that
+    /// is not durable yet, so those wait.
+    pub(super) fn answer(&mut self, responder: Responder, result: Result<Reply, Error>) {
+        match result.as_ref().map_err(Error::kind) {
+            Ok(_) | Err(ErrorKind::NotFound | ErrorKind::Deleted) => {
+                self.defer(Deferred::Answer(responder, result))
+            }
+            Err(_) => responder.send(result),
         }
     }
 
@@ -114,6 +122,7 @@ impl Serving {
         match deferred {
             Deferred::Batch(batch) => self.delivery.add_durable(&self.environment.cache, batch),
             Deferred::Answer(responder, result) => responder.send(result),
+            Deferred::Deleted(channel, handle) => channel.end(handle, EndReason::Deleted),
             Deferred::Attached(key, responder, reply) => self.answer_attach(key, responder, reply),
         }
     }
@@ -180,12 +189,16 @@ impl Serving {
     }
 
     /// Logs a subscription now, if it has changes that have not been.
-    pub(super) fn log_changes(&mut self, subscriber: &SubscriberId) -> Result<(), StoreError> {
+    pub(super) fn log_changes(
+        &mut self,
+        subscriber: &SubscriberId,
+        urgency: Urgency,
+    ) -> Result<(), StoreError> {
         if let (true, Some(subscription)) =
             (self.unlogged.contains_key(subscriber), self.state.subscriptions.get(subscriber))
         {
             let change = Change::Subscription(store_subscription(subscriber, subscription));
-            self.recorder.append(&self.state, change)?;
+            self.recorder.append(&self.state, change, urgency)?;
         }
         self.unlogged.remove(subscriber);
         Ok(())
@@ -194,13 +207,17 @@ impl Serving {
     fn log_all_changes(&mut self) -> Result<(), StoreError> {
         let changed = self.unlogged.iter().filter(|(_, change)| **change == Unlogged::Everything);
         for subscriber in changed.map(|(subscriber, _)| subscriber.clone()).collect::<Vec<_>>() {
-            self.log_changes(&subscriber)?;
+            self.log_changes(&subscriber, Urgency::Bookkeeping)?;
         }
         let cursor =
             |id: &SubscriberId| Some((id.to_string(), self.state.subscriptions.get(id)?.cursor));
         let cursors: BTreeMap<_, _> = self.unlogged.keys().filter_map(cursor).collect();
         if !cursors.is_empty() {
-            self.recorder.append(&self.state, Change::Cursors(Cursors { cursors }))?;
+            self.recorder.append(
+                &self.state,
+                Change::Cursors(Cursors { cursors }),
+                Urgency::Bookkeeping,
+            )?;
         }
         self.unlogged.clear();
         Ok(())
@@ -223,8 +240,12 @@ impl Serving {
         let error =
             Error::in_doubt(ErrorKind::Unavailable, "the topic's log failed before the sync");
         for (_, deferred) in self.deferred.drain(..) {
-            if let Deferred::Answer(responder, _) | Deferred::Attached(_, responder, _) = deferred {
-                responder.send(Err(error.clone()));
+            match deferred {
+                Deferred::Answer(responder, _) | Deferred::Attached(_, responder, _) => {
+                    responder.send(Err(error.clone()))
+                }
+                Deferred::Deleted(channel, handle) => channel.end(handle, EndReason::Moved),
+                Deferred::Batch(_) => {}
             }
         }
     }

@@ -1,8 +1,10 @@
 //! Taking a subscription over from a connection that has died silently.
 
+use std::time::Duration;
+
 use futures_util::StreamExt;
 use owlpost::{
-    Break, ErrorKind, Mode, SubscriberId, Topic,
+    Break, Client, ErrorKind, Mode, SubscriberId, Topic,
     relay::{Attach, HolderId, Operation, Ticket},
 };
 use owlpost_integration::{Balancer, soon};
@@ -156,4 +158,18 @@ async fn a_frozen_proxy_with_full_buffers_holds_no_takeover_up() {
             news => return assert!(matches!(news, Break::Killed), "{news}"),
         }
     }
+}
+
+#[tokio::test]
+async fn a_client_leaves_a_proxy_that_is_frozen_or_cut_off_from_the_hubs() {
+    let (standalone, mut dead_hub) = (Standalone::start(&[]).await, Standalone::start(&[]).await);
+    let (frozen, cut_off) =
+        (owlpost().proxy(standalone.hub()).await, owlpost().proxy(dead_hub.hub()).await);
+    dead_hub.server.kill().await;
+    let vip =
+        Balancer::start(&[frozen.address(), cut_off.address(), standalone.server.address()]).await;
+    let builder = Client::builder(vip.address()).heartbeat(Duration::from_secs(600));
+    let client = builder.attempt_timeout(Duration::from_secs(1)).connect().await.unwrap();
+    frozen.freeze();
+    publish(&client, "t", 1..=1).await;
 }

@@ -150,7 +150,7 @@ struct Journey {
 impl Journey {
     /// Chooses the next server after `error`, or gives up.
     fn step(&mut self, error: Error) -> Result<(), Error> {
-        use ErrorKind::{Disconnected, NotOwner, TimedOut, Unreachable};
+        use ErrorKind::{Disconnected, NotOwner, TimedOut, Unavailable, Unreachable};
         self.server = match error.kind() {
             NotOwner => self.follow(&error)?,
             Unreachable | Disconnected | TimedOut => {
@@ -163,6 +163,11 @@ impl Journey {
                     return Err(error);
                 }
                 next
+            }
+            // A proxy that is cut off from the hubs says this, and another seed may not be.
+            Unavailable => {
+                self.give_up_on_server();
+                return Err(error);
             }
             // Any other refusal comes from the owner.
             _ => return Err(self.arrive(error)),

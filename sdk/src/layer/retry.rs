@@ -67,7 +67,10 @@ impl<T> Policy<Request, T, Error> for RetryPolicy {
         // A ping asks whether anyone is there, and a refused dial is the answer.
         let is_answer =
             request.operation == Operation::Ping && error.kind() == ErrorKind::Unreachable;
-        if is_answer || !error.kind().is_transient() {
+        // Repeated, this could delete a subscription that somebody has made in the meantime.
+        let is_unsafe = self.is_in_doubt
+            && matches!(&request.operation, Operation::Unsubscribe(u) if u.number.is_none());
+        if is_answer || is_unsafe || !error.kind().is_transient() {
             return None;
         }
         let next = Instant::now() + self.backoff.next_pause();

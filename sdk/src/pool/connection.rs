@@ -41,6 +41,8 @@ struct State {
     last_written_txn_id: u64,
     waiters: BTreeMap<u64, oneshot::Sender<Result<Reply, Error>>>,
     inboxes: HashMap<Handle, Arc<Inbox>>,
+    /// How many answers in a row have been *unavailable*.
+    unavailable_streak: usize,
     failure: Option<Error>,
 }
 
@@ -50,6 +52,13 @@ impl State {
         for flows in flows.chunks(MAX_HANDLES_PER_FRAME) {
             ClientFrame::Flows(flows.into()).encode(0, &mut self.buffer);
         }
+    }
+
+    /// Whether the server has been refusing everything, and nothing is lost by leaving it. A proxy
+    /// that is cut off from the hubs keeps its heartbeat, and only a new dial reaches another.
+    fn is_useless(&self) -> bool {
+        let is_unanswered = |handle: &Handle| self.waiters.contains_key(&handle.0);
+        self.unavailable_streak > self.waiters.len() && self.inboxes.keys().all(is_unanswered)
     }
 
     /// Queues `frame` as a new transaction.
@@ -178,7 +187,18 @@ impl Connection {
                 if result.is_err() {
                     state.inboxes.remove(&Handle(txn_id));
                 }
-                if let Some(waiter) = state.waiters.remove(&txn_id) {
+                let is_unavailable =
+                    result.as_ref().is_err_and(|e| e.kind() == ErrorKind::Unavailable);
+                state.unavailable_streak =
+                    if is_unavailable { state.unavailable_streak + 1 } else { 0 };
+                let waiter = state.waiters.remove(&txn_id);
+                let is_useless = state.is_useless();
+                drop(state);
+                if is_useless {
+                    let why = format!("{} can serve no request just now", self.address);
+                    self.fail(Error::new(ErrorKind::Unavailable, why));
+                }
+                if let Some(waiter) = waiter {
                     let _ = waiter.send(result);
                 }
             }

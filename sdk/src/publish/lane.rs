@@ -33,13 +33,26 @@ impl Lane {
         Self { topic, shared, state, has_new_batch: Notify::new() }
     }
 
-    pub(super) fn accept(self: &Arc<Self>, message: &Message) -> Result<PendingReceipt, Error> {
+    pub(super) fn failures(&self) -> u64 {
+        self.state.lock().sequencer.failures
+    }
+
+    /// Queues a message, unless there have been more than `tolerated_failures` by now.
+    pub(super) fn accept(
+        self: &Arc<Self>,
+        message: &Message,
+        tolerated_failures: u64,
+    ) -> Result<PendingReceipt, Error> {
         message.check_size().map_err(|error| error.with_topic(&self.topic))?;
         if self.shared.drivers.is_closed() {
             return Err(closed());
         }
-        self.shared.budget.take(cost(message));
         let mut state = self.state.lock();
+        if state.sequencer.failures > tolerated_failures {
+            let error = Error::new(ErrorKind::Closed, "an earlier message has failed");
+            return Err(error.with_topic(&self.topic));
+        }
+        self.shared.budget.take(cost(message));
         let (verdict, index) =
             state.sequencer.push(message, || Instant::now() + self.shared.deadline);
         let was_driven = std::mem::replace(&mut state.is_driven, true);
@@ -53,7 +66,6 @@ impl Lane {
     }
 
     fn settle(&self, Settled { verdict, cost, result }: Settled) {
-        // In this order, whoever gets the room can already see a failure that has made it.
         verdict.settle(result.map_err(|error| error.with_topic(&self.topic)));
         self.shared.budget.give_back(cost);
     }

@@ -40,12 +40,22 @@ use crate::{Error, ErrorKind, Message, Topic};
 /// of [pending bytes](crate::Builder::max_pending_bytes).
 pub struct Publisher {
     lane: Arc<Lane>,
+    tolerated_failures: u64,
     waiting: Option<Pin<Box<OwnedNotified>>>,
 }
 
 impl Publisher {
     pub(super) fn new(lane: Arc<Lane>) -> Self {
-        Self { lane, waiting: None }
+        Self { lane, tolerated_failures: u64::MAX, waiting: None }
+    }
+
+    /// Refuses every message, with [`ErrorKind::Closed`], once one of this client's messages to the
+    /// topic has failed from now on. What it stores then never has a hole: without this, a message
+    /// sent just after a failure can be stored before the application has heard of the failure.
+    #[must_use]
+    pub fn stop_on_failure(mut self) -> Self {
+        self.tolerated_failures = self.tolerated_failures.min(self.lane.failures());
+        self
     }
 
     /// The topic.
@@ -61,15 +71,9 @@ impl Publisher {
     /// # Cancellation
     /// If the future is dropped before it completes, the message has not been accepted.
     pub async fn send(&self, message: impl Into<Message>) -> Result<PendingReceipt, Error> {
-        let message = message.into();
-        self.wait_for_room().await;
-        self.lane.accept(&message)
-    }
-
-    /// Waits until the client is below its limit of pending bytes. It reserves nothing.
-    pub async fn wait_for_room(&self) {
-        let mut waiting = None;
+        let (message, mut waiting) = (message.into(), None);
         poll_fn(|cx| poll_room(&self.lane, &mut waiting, cx)).await;
+        self.lane.accept(&message, self.tolerated_failures)
     }
 
     /// Like [`send`](Self::send), but fails with [`ErrorKind::Overloaded`] instead of waiting.
@@ -78,7 +82,7 @@ impl Publisher {
             let error = Error::new(ErrorKind::Overloaded, "too many messages await their receipts");
             return Err(error.with_topic(self.topic()));
         }
-        self.lane.accept(&message.into())
+        self.lane.accept(&message.into(), self.tolerated_failures)
     }
 }
 
@@ -111,7 +115,7 @@ impl<M: Into<Message>> Service<M> for Publisher {
     }
 
     fn call(&mut self, message: M) -> PendingReceipt {
-        self.lane.accept(&message.into()).unwrap_or_else(|error| {
+        self.lane.accept(&message.into(), self.tolerated_failures).unwrap_or_else(|error| {
             let verdict = Arc::<Verdict>::default();
             verdict.settle(Err(error));
             PendingReceipt::new(verdict, 0)
@@ -121,7 +125,7 @@ impl<M: Into<Message>> Service<M> for Publisher {
 
 impl Clone for Publisher {
     fn clone(&self) -> Self {
-        Self::new(self.lane.clone())
+        Self { lane: self.lane.clone(), waiting: None, ..*self }
     }
 }
 

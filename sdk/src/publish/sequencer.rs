@@ -101,6 +101,8 @@ pub(super) struct Sequencer {
     last_failure: Option<Error>,
     /// How long the owner has said that it remembers a producer.
     lifetime: Option<Duration>,
+    /// How many times it has given up.
+    pub(super) failures: u64,
 }
 
 impl Sequencer {
@@ -117,6 +119,7 @@ impl Sequencer {
             pause_until: None,
             last_failure: None,
             lifetime: None,
+            failures: 0,
         }
     }
 
@@ -239,6 +242,7 @@ impl Sequencer {
 
     /// Fails the oldest batch and all behind it. The next epoch fences any copies still travelling.
     fn give_up(&mut self, error: &Error) {
+        self.failures += 1;
         let failure = |outcome| Err(error.clone().with_outcome(outcome));
         // A later batch can only have been stored after all those before it.
         let last_stored =

@@ -1,7 +1,6 @@
 //! The state machine behind subscriptions and readers.
 //!
-//! It has no task of its own. Everything that it is waiting for lives in its state, so dropping a
-//! call to `recv` loses nothing.
+//! Everything that it is waiting for lives in its state, so dropping a call to `recv` loses nothing.
 
 use std::{
     sync::Arc,
@@ -9,15 +8,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::FutureExt;
 use owlpost_protocol::{Attached, Batch, Operation, Position, RecordsIter, Ticket};
-use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Break, Delivery, Gap, Resume, acks::Acks, attaching};
 use crate::{
     AttachmentNumber, Client, EndReason, Error, ErrorKind, MessageId, Mode, Start,
-    backoff::Backoff, relay::Attachment,
+    backoff::Backoff, pool::closed, relay::Attachment,
 };
 
 /// An attachment that ends sooner than this, and is not the first to, is resumed with backoff.
@@ -41,8 +40,8 @@ enum State {
     Attached(Flowing),
     /// The application has been told, and has yet to decide.
     Interrupted(oneshot::Receiver<()>),
-    /// The mutex is never locked. It only keeps the stream `Sync`.
-    Resuming(Mutex<BoxFuture<'static, Result<Attachment, Error>>>),
+    /// A task, so that a stream which is not polled holds no slot of any layer.
+    Resuming(AbortOnDropHandle<Result<Attachment, Error>>),
     Ended,
 }
 
@@ -105,18 +104,20 @@ impl Feed {
                     self.state = if has_consent { self.resume() } else { State::Ended };
                     None
                 }
-                State::Resuming(resuming) => match ready!(resuming.get_mut().poll_unpin(cx)) {
-                    Ok(attachment) => {
-                        self.resumed_at = Some(Instant::now());
-                        self.adopt(attachment);
-                        None
+                State::Resuming(resuming) => {
+                    match ready!(resuming.poll_unpin(cx)).unwrap_or_else(|_| Err(closed())) {
+                        Ok(attachment) => {
+                            self.resumed_at = Some(Instant::now());
+                            self.adopt(attachment);
+                            None
+                        }
+                        Err(error) => Some(self.end(match error.kind() {
+                            ErrorKind::Killed => Break::Killed,
+                            ErrorKind::Deleted => Break::Deleted,
+                            _ => Break::Failed(error),
+                        })),
                     }
-                    Err(error) => Some(self.end(match error.kind() {
-                        ErrorKind::Killed => Break::Killed,
-                        ErrorKind::Deleted => Break::Deleted,
-                        _ => Break::Failed(error),
-                    })),
-                },
+                }
                 State::Ended => return Poll::Ready(None),
             };
             if let Some(news) = news {
@@ -129,6 +130,15 @@ impl Feed {
     pub(super) async fn detach(&mut self) {
         if let State::Attached(flowing) = std::mem::replace(&mut self.state, State::Ended) {
             let _ = tokio::time::timeout(self.client.deadline(), flowing.attachment.detach()).await;
+        }
+    }
+
+    /// Lets a resume that is under way finish, since it may have made an attachment already.
+    pub(super) async fn finish_resuming(&mut self) {
+        let State::Resuming(resuming) = &mut self.state else { return };
+        match tokio::time::timeout(self.client.deadline(), resuming).await {
+            Ok(Ok(Ok(attachment))) => self.adopt(attachment),
+            _ => self.state = State::Ended,
         }
     }
 
@@ -191,9 +201,8 @@ impl Feed {
             self.backoff.reset();
             Duration::ZERO
         };
-        State::Resuming(Mutex::new(
-            attaching::resume(self.client.clone(), operation, pause).boxed(),
-        ))
+        let resuming = attaching::resume(self.client.clone(), operation, pause);
+        State::Resuming(AbortOnDropHandle::new(tokio::spawn(resuming)))
     }
 }
 

@@ -183,7 +183,8 @@ impl Subscription {
     /// # Errors
     /// [`Superseded`](crate::ErrorKind::Superseded), and nothing is deleted, once another holder has
     /// attached.
-    pub async fn unsubscribe(self) -> Result<(), Error> {
+    pub async fn unsubscribe(mut self) -> Result<(), Error> {
+        self.feed.finish_resuming().await;
         let number = Some(self.fence());
         self.feed.client.delete(self.topic.clone(), self.subscriber.clone(), number).await
     }

@@ -85,6 +85,11 @@ impl LogStore for EmbeddedLogs {
         Ok(Arc::new(EmbeddedLog { journal, catalog, key, lease }))
     }
 
+    fn check_room(&self, topic: &Topic) -> Result<(), StoreError> {
+        let exists = self.catalog.lock().get(&format!("{PREFIX}{topic}")).is_some();
+        if !exists && self.journal.is_full() { Err(StoreError::Full) } else { Ok(()) }
+    }
+
     async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError> {
         let key = format!("{PREFIX}{topic}");
         let (record, version) = {

@@ -40,6 +40,9 @@ pub(super) const CATALOG: LogId = 0;
 const BOOKKEEPING_RESERVE_BYTES: u64 = 2 << 20;
 const CATALOG_RESERVE_BYTES: u64 = 512 << 10;
 
+/// More than the records and the first entry of a new topic take.
+const NEW_LOG_BYTES: u64 = 16 << 10;
+
 /// The most that an entry adds to its segment's footer.
 const FOOTER_BYTES_PER_ENTRY: u64 = (format::SLOT_BYTES + format::SPAN_BYTES) as u64;
 
@@ -180,6 +183,13 @@ impl Journal {
 
     pub(super) fn held(&self, lease: Lease) -> Result<Range<u64>, StoreError> {
         Ok(self.0.state.lock().leased(lease)?.index.held())
+    }
+
+    /// Whether little or nothing is left above the reserve.
+    pub(super) fn is_full(&self) -> bool {
+        let state = self.0.state.lock();
+        let needed = state.promised_bytes + BOOKKEEPING_RESERVE_BYTES + NEW_LOG_BYTES;
+        state.is_short_of_space && needed > state.allocated_bytes
     }
 
     pub(super) fn append(&self, lease: Lease, entry: Entry<'_>) -> Result<u64, StoreError> {

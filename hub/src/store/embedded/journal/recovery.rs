@@ -45,6 +45,10 @@ pub(super) fn recover(disk: &dyn Disk, random: &dyn Random) -> Result<Recovered,
                 .into_iter()
                 .for_each(|(id, span)| logs.entry(id).or_default().index.push_span(span));
             sealed.insert(name, segment.size);
+            if index + 2 == names.len() {
+                // The process may have been killed before this seal was synced.
+                segment.file.sync()?;
+            }
             continue;
         }
         let unused_successor = match names[index + 1..] {
@@ -133,6 +137,7 @@ impl Segment {
     /// Indexes every whole commit, and clears a torn one after them.
     fn scan(self, logs: &mut Logs) -> Result<Active, StoreError> {
         let (mut offset, mut entries, mut ids) = (SEGMENT_HEADER_BYTES as u64, 0, BTreeSet::new());
+        let mut last_commit = offset;
         while let Some(commit) = self.read_commit(offset)? {
             for (header, slot) in commit.entries {
                 let index = &mut logs.entry(header.log).or_default().index;
@@ -146,9 +151,13 @@ impl Segment {
                 index.recent.push(slot);
                 entries += 1;
             }
-            offset = commit.end;
+            (last_commit, offset) = (offset, commit.end);
         }
         self.clear_torn_write(offset)?;
+        // After a failed sync, Linux keeps serving pages that it will never write. Only the last
+        // commit can be among them, and writing it again makes the next sync cover it.
+        self.file
+            .write(last_commit, &self.file.read(last_commit, (offset - last_commit) as usize)?)?;
         let Self { name, file, size, salt } = self;
         Ok(Active { name, file, salt, offset, size, entries, logs: ids })
     }

@@ -1,0 +1,139 @@
+//! What every implementation of the two seams must do. Each function here takes only the traits.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use owlpost_hub::store::{
+    Entry, Log, LogStore, Metadata, StoreError, Urgency,
+    embedded::{EmbeddedStore, MemoryDisk, OsDisk, StoreConfig},
+};
+use owlpost_protocol::Topic;
+
+struct Seams {
+    logs: Arc<dyn LogStore>,
+    sessions: [Arc<dyn Metadata>; 2],
+}
+
+fn topic() -> Topic {
+    Topic::new("a/topic").unwrap()
+}
+
+fn append(log: &dyn Log, key: u64) -> Result<u64, StoreError> {
+    log.append(Entry {
+        key,
+        parts: &[b"key ", key.to_string().as_bytes()],
+        urgency: Urgency::Ordinary,
+    })
+}
+
+async fn entries_come_back_in_order_by_position_and_key(Seams { logs, .. }: Seams) {
+    let log = logs.open(&topic(), 1).await.unwrap();
+    for (position, key) in [0, 5, 5, 9].into_iter().enumerate() {
+        assert_eq!(append(&*log, key).unwrap(), position as u64);
+    }
+    assert_eq!(log.durable(3).await.unwrap(), 4);
+    assert_eq!(log.read(1, usize::MAX).await.unwrap(), ["key 5", "key 5", "key 9"]);
+    assert_eq!(log.read(0, 0).await.unwrap(), ["key 0"]);
+    assert!(matches!(log.read(4, 1).await, Err(StoreError::NotHeld(4))));
+    for (key, position) in [(0, 0), (1, 1), (5, 1), (6, 3), (10, 4)] {
+        assert_eq!(log.find(key).await.unwrap(), position);
+    }
+}
+
+async fn a_higher_epoch_fences_the_writer_before(Seams { logs, .. }: Seams) {
+    let old = logs.open(&topic(), 5).await.unwrap();
+    old.durable(append(&*old, 1).unwrap()).await.unwrap();
+    let in_flight = append(&*old, 2).unwrap();
+    let new = logs.open(&topic(), 6).await.unwrap();
+
+    let end = new.held().unwrap().end;
+    assert!(end >= 1 && (end == 2 || old.durable(in_flight).await.is_err()));
+    let late = async { old.durable(append(&*old, 3)?).await };
+    assert!(matches!(late.await, Err(StoreError::Fenced)));
+    assert!(matches!(logs.open(&topic(), 6).await, Err(StoreError::Fenced)));
+    assert!(matches!(logs.delete(&topic(), 5).await, Err(StoreError::Fenced)));
+    assert_eq!(append(&*new, 4).unwrap(), end);
+}
+
+async fn trimming_keeps_positions_and_deleting_starts_again(Seams { logs, .. }: Seams) {
+    let log = logs.open(&topic(), 1).await.unwrap();
+    let last = (0..4).map(|key| append(&*log, key).unwrap()).last().unwrap();
+    log.durable(last).await.unwrap();
+    log.trim(2).await.unwrap();
+    logs.reclaim().await.unwrap();
+
+    let log = logs.open(&topic(), 2).await.unwrap();
+    assert_eq!((log.held().unwrap(), log.find(0).await.unwrap()), (2..4, 2));
+    assert!(matches!(log.read(1, 1).await, Err(StoreError::NotHeld(1))));
+    logs.delete(&topic(), 2).await.unwrap();
+    assert_eq!(logs.open(&topic(), 3).await.unwrap().held().unwrap(), 0..0);
+}
+
+async fn one_writer_wins_each_version(Seams { sessions: [a, b], .. }: Seams) {
+    let first = a.put("k", "1".into(), None).await.unwrap();
+    assert!(matches!(b.put("k", "2".into(), None).await, Err(StoreError::Conflict)));
+    let second = b.put("k", "2".into(), Some(first)).await.unwrap();
+    assert!(matches!(a.delete("k", first).await, Err(StoreError::Conflict)));
+    assert_eq!(a.get("k").await.unwrap().map(|v| (v.value, v.version)), Some(("2".into(), second)));
+
+    a.delete("k", second).await.unwrap();
+    assert_eq!(b.get("k").await.unwrap(), None);
+    assert!(
+        b.put("k", "3".into(), None).await.unwrap() > second,
+        "versions rise across a deletion"
+    );
+}
+
+async fn a_watch_names_what_exists_and_then_what_changes(Seams { sessions: [a, b], .. }: Seams) {
+    let version = a.put("in/1", Bytes::new(), None).await.unwrap();
+    let mut watch = b.watch("in/").await.unwrap();
+    assert_eq!(watch.next().await, "in/1");
+    a.put("elsewhere", Bytes::new(), None).await.unwrap();
+    a.put("in/2", Bytes::new(), None).await.unwrap();
+    assert_eq!(watch.next().await, "in/2");
+    a.delete("in/1", version).await.unwrap();
+    assert_eq!(watch.next().await, "in/1");
+}
+
+async fn a_member_lasts_as_long_as_its_session(Seams { sessions: [a, b], .. }: Seams) {
+    a.announce("before".into()).await.unwrap();
+    a.announce("after".into()).await.unwrap();
+    assert_eq!(b.members().await.unwrap(), ["after"]);
+    a.leave().await;
+    assert!(b.members().await.unwrap().is_empty());
+}
+
+macro_rules! contract {
+    ($($rule:ident),* $(,)?) => {$(
+        mod $rule {
+            use super::*;
+
+            async fn on(store: EmbeddedStore) {
+                $rule(Seams { logs: store.logs(), sessions: [store.metadata(), store.metadata()] }).await;
+                store.close().await.unwrap();
+            }
+
+            #[tokio::test]
+            async fn embedded_on_files() {
+                let directory = tempfile::tempdir().unwrap();
+                let disk = Arc::new(OsDisk::new(&directory).unwrap());
+                on(EmbeddedStore::open(disk, StoreConfig::default()).await.unwrap()).await;
+            }
+
+            #[tokio::test]
+            async fn embedded_in_memory() {
+                let disk = Arc::new(MemoryDisk::default());
+                on(EmbeddedStore::open(disk, StoreConfig::default()).await.unwrap()).await;
+            }
+        }
+    )*};
+}
+
+contract!(
+    entries_come_back_in_order_by_position_and_key,
+    a_higher_epoch_fences_the_writer_before,
+    trimming_keeps_positions_and_deleting_starts_again,
+    one_writer_wins_each_version,
+    a_watch_names_what_exists_and_then_what_changes,
+    a_member_lasts_as_long_as_its_session,
+);
