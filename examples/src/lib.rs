@@ -10,3 +10,9 @@
 pub fn server() -> String {
     std::env::args().nth(1).unwrap_or_else(|| "127.0.0.1:9099".into())
 }
+
+// The manual's snippets compile with the tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/sdk.md")]
+struct Manual;
