@@ -129,7 +129,7 @@ async fn pub_fails_unless_every_line_is_durable() {
 
     let proxy = owlpost().proxy(standalone.hub()).await;
     standalone.server.freeze();
-    let remarks = complaint(run(proxy.address(), "pub t x --timeout 300ms", b"").await);
+    let remarks = complaint(run(proxy.address(), "pub t x --timeout 3s", b"").await);
     assert!(remarks.contains("may or may not have been stored"), "{remarks}");
 
     let nobody = std::net::TcpListener::bind((private_host(), 0)).unwrap().local_addr().unwrap();
