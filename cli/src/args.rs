@@ -10,6 +10,7 @@ use std::{
 
 use clap::{Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
 use owlpost::{Client, Mode, Start, SubscriberId, Topic};
+use tracing::level_filters::LevelFilter;
 
 /// Durable, ordered publish/subscribe for clients behind a load balancer.
 ///
@@ -30,7 +31,7 @@ pub(crate) struct Args {
         long,
         global = true,
         value_name = "FILTER",
-        default_value = "info",
+        default_value = "info", value_parser = log_filter,
         help_heading = "General"
     )]
     pub(crate) log: String,
@@ -226,6 +227,16 @@ fn duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text) {
         Ok(Duration::ZERO) => Err("it must be more than zero".into()),
         result => result.map_err(|error| error.to_string()),
+    }
+}
+
+/// The filter syntax reads a mistyped level as a module's name, and would then log nothing at all.
+fn log_filter(text: &str) -> Result<String, String> {
+    match text.split(',').find(|part| !part.contains('=') && part.parse::<LevelFilter>().is_err()) {
+        Some(part) => {
+            Err(format!("`{part}` is not off, error, warn, info, debug, trace or MODULE=LEVEL"))
+        }
+        None => Ok(text.into()),
     }
 }
 

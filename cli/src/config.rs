@@ -1,16 +1,17 @@
 //! Gives every flag its `OWLPOST_*` variable and its key in the configuration file.
 
 use std::{
+    ffi::OsStr,
     fs::File,
     io::Read,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches};
+use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches, error::ContextKind};
 use toml::{Table, Value};
 
-use crate::args::Args;
+use crate::{args::Args, process};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -26,7 +27,23 @@ pub(crate) fn parse() -> Result<Args> {
             .and_then(|file| with_file(command, name, &file))
             .with_context(|| format!("in {}", path.display()))?;
     }
-    Ok(Args::from_arg_matches(&command.get_matches())?)
+    let matches = command.clone().try_get_matches().unwrap_or_else(|error| {
+        if let Some(variable) = variable_behind(&error, &command) {
+            process::tell(format_args!("owlpost: note that {} is set", variable.display()));
+        }
+        error.exit()
+    });
+    Ok(Args::from_arg_matches(&matches)?)
+}
+
+/// The variable of the flag that `error` is about, if it is set. clap names only the flag.
+fn variable_behind<'a>(error: &clap::Error, command: &'a Command) -> Option<&'a OsStr> {
+    let usage = error.get(ContextKind::InvalidArg)?.to_string();
+    let flag = usage.split(' ').next()?.strip_prefix("--")?;
+    let mut args = command.get_subcommands().chain([command]).flat_map(Command::get_arguments);
+    args.find(|arg| arg.get_long() == Some(flag))?
+        .get_env()
+        .filter(|name| std::env::var_os(name).is_some())
 }
 
 fn with_variables(command: Command) -> Command {
@@ -115,8 +132,13 @@ fn checked_values(arg: &Arg, value: &Value) -> Result<Vec<String>> {
         Command::new("").arg(Arg::new("value").value_parser(arg.get_value_parser().clone()));
     for value in &values {
         if let Err(error) = probe.clone().try_get_matches_from(["", "--", value]) {
-            let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}"));
-            bail!("{value:?} is not a valid value{}", cause.unwrap_or_default());
+            let choices: Vec<_> =
+                arg.get_possible_values().iter().map(|v| v.get_name().to_owned()).collect();
+            match std::error::Error::source(&error) {
+                Some(cause) => bail!("{value:?} is not a valid value: {cause}"),
+                None if choices.is_empty() => bail!("{value:?} is not a valid value"),
+                None => bail!("{value:?} is not one of {}", choices.join(", ")),
+            }
         }
     }
     Ok(values)

@@ -57,8 +57,10 @@ async fn a_higher_epoch_fences_the_writer_before(Seams { logs, .. }: Seams) {
 
 async fn trimming_keeps_positions_and_deleting_starts_again(Seams { logs, .. }: Seams) {
     let log = logs.open(&topic(), 1).await.unwrap();
-    let last = (0..4).map(|key| append(&*log, key).unwrap()).last().unwrap();
-    log.durable(last).await.unwrap();
+    for key in 0..4 {
+        append(&*log, key).unwrap();
+    }
+    log.durable(3).await.unwrap();
     log.trim(2).await.unwrap();
     logs.reclaim().await.unwrap();
 

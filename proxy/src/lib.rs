@@ -18,5 +18,6 @@ mod credit;
 mod forward;
 mod proxy;
 mod session;
+mod upstream;
 
 pub use proxy::{Proxy, ProxyConfig};

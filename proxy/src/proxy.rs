@@ -1,24 +1,13 @@
-//! The proxy's settings, its clients of the hubs, and its readiness.
+//! The proxy's settings, its life and its readiness.
 
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use owlpost::{Client, Dialer, Error, OsRandom, Random, TcpDialer};
+use owlpost::{Dialer, Error, OsRandom, Random, TcpDialer};
 use owlpost_server::{Listener, Readiness, ServerConfig};
 use tokio_util::sync::CancellationToken;
 
-use crate::session::ProxySession;
-
-/// Shorter than a client's attempt timeout, so that a client hears of a hub's trouble and does not
-/// blame its healthy proxy.
-const REQUEST_DEADLINE: Duration = Duration::from_secs(8);
-
-/// A stock client does not retry, and waits 30 s for an answer.
-const STOCK_PUBLISH_DEADLINE: Duration = Duration::from_secs(25);
-
-/// Longer than any deadline. One slow request must not cost every client its shared connection;
-/// heartbeats find a hub that is dead.
-const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
+use crate::{session::ProxySession, upstream::Upstream};
 
 const READINESS_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -51,17 +40,6 @@ impl ProxyConfig {
     }
 }
 
-/// The proxy's ways to the hubs. Each has a connection of its own to each hub, so that a takeover
-/// never queues behind megabytes of publishes.
-#[derive(Debug)]
-pub(crate) struct Upstream {
-    pub(crate) attachments: Client,
-    pub(crate) publishes: Client,
-    /// Stock clients do not number their messages, so for them the proxy is the producer.
-    pub(crate) stock_publishes: Client,
-    pub(crate) attachment_buffer_bytes: u64,
-}
-
 /// A proxy. Clones share its hub connections.
 #[derive(Clone, Debug)]
 pub struct Proxy {
@@ -75,24 +53,7 @@ impl Proxy {
     /// # Errors
     /// If a hub's address is not `host:port`.
     pub fn new(config: ProxyConfig) -> Result<Self, Error> {
-        let client = |deadline| {
-            Client::builder(&config.hubs)
-                .dialer(config.dialer.clone())
-                .random(config.random.clone())
-                .deadline(deadline)
-                .attempt_timeout(ATTEMPT_TIMEOUT)
-                // The server's budgets already bound both, and waiting again would reorder requests.
-                .max_in_flight(usize::MAX)
-                .max_pending_bytes(usize::MAX)
-                .build()
-        };
-        let upstream = Arc::new(Upstream {
-            attachments: client(REQUEST_DEADLINE)?,
-            publishes: client(REQUEST_DEADLINE)?,
-            stock_publishes: client(STOCK_PUBLISH_DEADLINE)?,
-            attachment_buffer_bytes: config.attachment_buffer_bytes.max(1),
-        });
-        Ok(Self { upstream, server: config.server })
+        Ok(Self { upstream: Arc::new(Upstream::new(&config)?), server: config.server })
     }
 
     /// Serves clients until `shutdown`. It then ends their attachments as *shutting down*, and gives
@@ -111,7 +72,8 @@ impl Readiness for Proxy {
     async fn check(&self) -> Result<(), String> {
         match tokio::time::timeout(READINESS_TIMEOUT, self.upstream.attachments.ping()).await {
             Ok(Ok(())) => Ok(()),
-            _ => Err("no hub answers".into()),
+            Ok(Err(error)) => Err(self.upstream.explain(error).message().into()),
+            Err(_) => Err("no hub answers".into()),
         }
     }
 }

@@ -7,7 +7,7 @@ use owlpost_protocol::{Handle, Operation, Publish, Published, Reply, frame::Flow
 use owlpost_server::{Call, Responder, Session};
 use tokio::task::{AbortHandle, JoinSet};
 
-use crate::{credit::Credit, forward::Forwarder, proxy::Upstream};
+use crate::{credit::Credit, forward::Forwarder, upstream::Upstream};
 
 pub(crate) struct ProxySession {
     upstream: Arc<Upstream>,
@@ -36,8 +36,9 @@ impl ProxySession {
         responder: Responder,
         answer: impl Future<Output = Result<Reply, Error>> + Send + 'static,
     ) {
+        let upstream = self.upstream.clone();
         self.tasks.spawn(async move {
-            responder.send(answer.await.map_err(for_client));
+            responder.send(answer.await.map_err(|error| upstream.explain(error)));
             None
         });
     }
@@ -64,7 +65,7 @@ impl ProxySession {
         let forwarder = Forwarder::new(credit);
         let response = self.upstream.attachments.relay(operation);
         let task = self.tasks.spawn({
-            let forwarder = forwarder.clone();
+            let (forwarder, hubs) = (forwarder.clone(), self.upstream.clone());
             // Boxed, or an idle attachment's task would keep the room that the request takes.
             let response = Box::pin(response);
             async move {
@@ -75,7 +76,9 @@ impl ProxySession {
                         responder.send(Ok(Reply::Attached(upstream.attached().clone())));
                         channel.end(handle, forwarder.run(upstream, &channel, handle).await);
                     }
-                    other => responder.send(other.and_then(into_reply).map_err(for_client)),
+                    other => {
+                        responder.send(other.and_then(into_reply).map_err(|e| hubs.explain(e)))
+                    }
                 }
                 Some(handle)
             }
@@ -134,18 +137,5 @@ fn into_reply(response: Response) -> Result<Reply, Error> {
         Response::Done => Ok(Reply::Done),
         Response::Published(published) => Ok(Reply::Published(published)),
         _ => Err(Error::in_doubt(ErrorKind::Protocol, "the hub's answer does not fit the request")),
-    }
-}
-
-/// A hub's refusal passes through. The proxy's own troubles name hubs, which clients are not shown.
-fn for_client(error: Error) -> Error {
-    use ErrorKind::*;
-    match error.kind() {
-        NotOwner | Unreachable | Disconnected | TimedOut | RedirectLoop | Protocol | Closed => {
-            tracing::debug!(?error, "cannot relay a request");
-            Error::new(Unavailable, "the proxy cannot reach the topic's owner")
-                .with_outcome(error.outcome())
-        }
-        _ => error,
     }
 }

@@ -1,8 +1,11 @@
 //! `owlpost pub`.
 
-use std::{collections::VecDeque, os::unix::ffi::OsStringExt};
+use std::{
+    collections::{HashSet, VecDeque},
+    os::unix::ffi::OsStringExt,
+};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use owlpost::{Message, MessageId, Outcome, PendingReceipt, Publisher};
 use tokio::io::AsyncReadExt;
@@ -12,6 +15,10 @@ use crate::{args::PubArgs, lines::Lines, process};
 const READ_BYTES: usize = 256 << 10;
 
 pub(crate) async fn run(args: PubArgs) -> Result<()> {
+    let mut keys = HashSet::new();
+    for (key, _) in &args.property {
+        ensure!(keys.insert(key), "the property {key:?} is given twice");
+    }
     let client = args.client.connect().await?;
     let mut pipeline = Pipeline {
         publisher: client.publisher(&args.topic)?.stop_on_failure(),

@@ -32,6 +32,7 @@ pub(crate) async fn run(args: StandaloneArgs) -> Result<()> {
 }
 
 async fn open_store(directory: &Path) -> Result<EmbeddedStore> {
+    ensure!(directory.is_dir() || !directory.exists(), "it is not a directory");
     Ok(EmbeddedStore::open(Arc::new(OsDisk::new(directory)?), StoreConfig::default()).await?)
 }
 

@@ -1,12 +1,16 @@
 //! `owlpost sub`.
 
-use std::{io, pin::pin};
+use std::{io, ops::ControlFlow, pin::pin, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{FutureExt, Stream, StreamExt};
 use owlpost::{Break, Client, Delivery, Mode};
+use tokio_util::sync::CancellationToken;
 
 use crate::{args::SubArgs, output::Output, process};
+
+/// After a signal, how long a write that is under way may take to finish and be acknowledged.
+const LAST_WRITE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) async fn run(args: SubArgs) -> Result<()> {
     ensure!(
@@ -53,54 +57,32 @@ async fn print(
         output: Output::new(args.json),
         unwritten: None,
         acks: mode != Mode::Admin || args.ack,
+        shutdown: shutdown.clone(),
     };
-    let mut stop = pin!(async {
-        tokio::select! {
-            () = shutdown.cancelled() => {}
-            () = Output::closed() => {}
-        }
-    });
-
-    let printing = async {
-        for _ in 0..args.count.unwrap_or(u64::MAX) {
-            let delivery = loop {
-                let next = match messages.next().now_or_never() {
-                    Some(next) => next,
-                    None => {
-                        printer.flush().await?;
-                        tokio::select! {
-                            biased;
-                            () = &mut stop => return Ok(()),
-                            next = messages.next() => next,
-                        }
-                    }
-                };
-                match next.unwrap_or(Err(Break::Ended)) {
-                    Ok(delivery) => break delivery,
-                    Err(news) => {
-                        printer.flush().await?;
-                        handle_break(news, mode)?;
-                    }
-                }
-            };
-            printer.add(delivery);
-            if printer.output.is_full() {
-                printer.flush().await?;
-                if shutdown.is_cancelled() {
-                    return Ok(());
-                }
+    let mut stop = pin!(shutdown.run_until_cancelled(Output::closed()));
+    let mut remaining = args.count.unwrap_or(u64::MAX);
+    while remaining > 0 {
+        // Output is written when its buffer is full, or when there is nothing more to add to it.
+        let ready = if printer.output.is_full() { None } else { messages.next().now_or_never() };
+        let next = match ready {
+            Some(next) => next,
+            None if printer.flush().await?.is_break() => return Ok(()),
+            None => tokio::select! {
+                biased;
+                _ = &mut stop => return Ok(()),
+                next = messages.next() => next,
+            },
+        };
+        match next.unwrap_or(Err(Break::Ended)) {
+            Ok(delivery) => {
+                printer.add(delivery);
+                remaining -= 1;
             }
+            Err(_) if printer.flush().await?.is_break() => return Ok(()),
+            Err(news) => handle_break(news, mode)?,
         }
-        Ok::<_, anyhow::Error>(printer.flush().await?)
-    };
-    match printing.await {
-        Err(error)
-            if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
-        {
-            Ok(())
-        }
-        result => result,
     }
+    printer.flush().await.map(drop)
 }
 
 fn handle_break(news: Break, mode: Mode) -> Result<()> {
@@ -122,6 +104,7 @@ struct Printer {
     /// The last message that is still in the output's buffer.
     unwritten: Option<Delivery>,
     acks: bool,
+    shutdown: CancellationToken,
 }
 
 impl Printer {
@@ -130,12 +113,23 @@ impl Printer {
         self.unwritten = Some(delivery);
     }
 
-    async fn flush(&mut self) -> io::Result<()> {
-        let Some(last) = self.unwritten.take() else { return Ok(()) };
-        self.output.flush().await?;
+    /// Breaks if nobody is reading.
+    async fn flush(&mut self) -> Result<ControlFlow<()>> {
+        let Some(last) = self.unwritten.take() else { return Ok(ControlFlow::Continue(())) };
+        let given_up = async {
+            self.shutdown.cancelled().await;
+            tokio::time::sleep(LAST_WRITE_TIMEOUT).await;
+        };
+        tokio::select! {
+            written = self.output.flush() => match written {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(ControlFlow::Break(())),
+                written => written.context("cannot write to standard output")?,
+            },
+            () = given_up => return Ok(ControlFlow::Break(())),
+        }
         if self.acks {
             last.ack();
         }
-        Ok(())
+        Ok(ControlFlow::Continue(()))
     }
 }

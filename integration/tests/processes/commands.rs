@@ -7,8 +7,9 @@ use std::{
 
 use owlpost::Mode;
 use owlpost_integration::{private_host, soon};
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     process::Command,
 };
 
@@ -121,6 +122,20 @@ async fn sub_ends_quietly_on_a_closed_pipe_and_loudly_when_killed() {
 }
 
 #[tokio::test]
+async fn a_signal_ends_a_sub_whose_output_is_blocked_and_nothing_unwritten_is_acked() {
+    let standalone = Standalone::start(&[]).await;
+    let client = standalone.client().await;
+    client.publish("t", vec![b'x'; 1 << 20]).await.unwrap();
+    let mut child = command(standalone.server.address(), "sub t --id s").spawn().unwrap();
+    let mut output = child.stdout.take().unwrap();
+    soon(output.read_u8()).await.unwrap();
+
+    kill_process(Pid::from_raw(child.id().unwrap() as i32).unwrap(), Signal::TERM).unwrap();
+    assert!(soon(child.wait()).await.unwrap().success());
+    assert_eq!(subscribe(&client, "t", Mode::Attach).await.start_id(), 1);
+}
+
+#[tokio::test]
 async fn pub_fails_unless_every_line_is_durable() {
     let standalone = Standalone::start(&[]).await;
     let too_long = [&b"fits\n"[..], &vec![b'x'; 2 << 20]].concat();
@@ -165,6 +180,8 @@ async fn a_flag_beats_a_variable_which_beats_the_file() {
         remarks.contains("owlpost.toml") && remarks.contains("did you mean `server`?"),
         "{remarks}"
     );
+    let remarks = complaint(sub("", Some("many"), &[]).await);
+    assert!(remarks.contains("OWLPOST_COUNT is set"), "{remarks}");
     let remarks = complaint(sub("count = 'many'", None, &[]).await);
     assert!(remarks.contains("the key `count`"), "{remarks}");
 }

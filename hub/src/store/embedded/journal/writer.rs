@@ -93,6 +93,8 @@ pub(super) struct Writer {
     /// The offset at which to try to start a new segment.
     roll_at: u64,
     commit: Commit,
+    /// The log says that the disk is nearly full.
+    has_warned: bool,
     directory_lock: Option<Box<dyn Any + Send + Sync>>,
 }
 
@@ -122,6 +124,7 @@ impl Writer {
             config,
             active,
             commit: Commit::default(),
+            has_warned: false,
             directory_lock: Some(directory_lock),
         };
         writer.allocate_ahead()?;
@@ -215,13 +218,16 @@ impl Writer {
             }
         }
         let mut state = self.shared.state.lock();
-        state.allocated_bytes = self.active.free_bytes();
-        if std::mem::replace(&mut state.is_short_of_space, is_short) != is_short {
-            drop(state);
-            match is_short {
-                true => tracing::warn!("the disk is nearly full; publishes will be refused"),
-                false => tracing::info!("the disk has room again"),
-            }
+        (state.allocated_bytes, state.is_short_of_space) = (self.active.free_bytes(), is_short);
+        drop(state);
+
+        // Far apart, so that a disk which hovers near either mark does not fill the log.
+        let is_low = is_short && self.active.free_bytes() < 2 * BOOKKEEPING_RESERVE_BYTES;
+        if is_low && !self.has_warned {
+            tracing::warn!("the disk is nearly full; publishes will be refused");
+            self.has_warned = true;
+        } else if !is_short && std::mem::take(&mut self.has_warned) {
+            tracing::info!("the disk has room again");
         }
         Ok(())
     }

@@ -1,0 +1,76 @@
+//! The proxy's ways to the hubs.
+
+use std::time::Duration;
+
+use owlpost::{Client, Error, ErrorKind};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::ProxyConfig;
+
+/// Shorter than a client's attempt timeout, so that a client hears of a hub's trouble and does not
+/// blame its healthy proxy.
+const REQUEST_DEADLINE: Duration = Duration::from_secs(8);
+
+/// A stock client does not retry, and waits 30 s for an answer.
+const STOCK_PUBLISH_DEADLINE: Duration = Duration::from_secs(25);
+
+/// Longer than any deadline. One slow request must not cost every client its shared connection;
+/// heartbeats find a hub that is dead.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// An outage fails every request, and one line this often says enough.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Each client has a connection of its own to each hub, so that a takeover never queues behind
+/// megabytes of publishes.
+#[derive(Debug)]
+pub(crate) struct Upstream {
+    pub(crate) attachments: Client,
+    pub(crate) publishes: Client,
+    /// Stock clients do not number their messages, so for them the proxy is the producer.
+    pub(crate) stock_publishes: Client,
+    pub(crate) attachment_buffer_bytes: u64,
+    last_warning: Mutex<Option<Instant>>,
+}
+
+impl Upstream {
+    pub(crate) fn new(config: &ProxyConfig) -> Result<Self, Error> {
+        let client = |deadline| {
+            Client::builder(&config.hubs)
+                .dialer(config.dialer.clone())
+                .random(config.random.clone())
+                .deadline(deadline)
+                .attempt_timeout(ATTEMPT_TIMEOUT)
+                // The server's budgets already bound both, and waiting again would reorder requests.
+                .max_in_flight(usize::MAX)
+                .max_pending_bytes(usize::MAX)
+                .build()
+        };
+        Ok(Self {
+            attachments: client(REQUEST_DEADLINE)?,
+            publishes: client(REQUEST_DEADLINE)?,
+            stock_publishes: client(STOCK_PUBLISH_DEADLINE)?,
+            attachment_buffer_bytes: config.attachment_buffer_bytes.max(1),
+            last_warning: Mutex::default(),
+        })
+    }
+
+    /// What a client is told of `error`. A hub's refusal passes through. The proxy's own troubles
+    /// name hubs, and so go to its log instead.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        use ErrorKind::*;
+        if !matches!(
+            error.kind(),
+            NotOwner | Unreachable | Disconnected | TimedOut | RedirectLoop | Protocol | Closed
+        ) {
+            return error;
+        }
+        let mut last_warning = self.last_warning.lock();
+        if last_warning.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL) {
+            *last_warning = Some(Instant::now());
+            tracing::warn!(?error, "cannot reach a hub");
+        }
+        Error::new(Unavailable, "the proxy cannot reach the hub").with_outcome(error.outcome())
+    }
+}
