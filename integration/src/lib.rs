@@ -2,6 +2,7 @@
 
 mod balancer;
 mod faults;
+mod local_cluster;
 mod process;
 mod simulation;
 mod stock;
@@ -9,6 +10,7 @@ mod wait;
 
 pub use balancer::Balancer;
 pub use faults::FaultyLogs;
+pub use local_cluster::{LocalCluster, maven_jars};
 pub use process::{Owlpost, Server, private_host};
 pub use simulation::Simulation;
 pub use stock::StockClient;

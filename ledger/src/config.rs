@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use crate::{Error, ErrorKind, error::Result};
 
-/// What a request is charged beyond its payload. It bounds the number of small ones in flight, and
-/// so the time that the last of them waits at a bookie.
+/// What a request is charged beyond its payload. It bounds the number of small ones.
 pub(crate) const REQUEST_WEIGHT: usize = 1 << 10;
 
 /// A client's settings.

@@ -1,6 +1,6 @@
 //! Hedwig's own Java client, unchanged.
 
-use owlpost_integration::soon;
+use owlpost_integration::{maven_jars, soon};
 use tokio::process::Command;
 
 use crate::support::*;
@@ -8,8 +8,7 @@ use crate::support::*;
 #[tokio::test]
 #[ignore = "needs Java and Hedwig's client"]
 async fn the_java_client_publishes_subscribes_and_takes_over() {
-    let jars = std::env::var("HEDWIG_JARS")
-        .expect("HEDWIG_JARS is set: integration/outside-tests does that");
+    let jars = maven_jars("hedwig").await;
     let standalone = Standalone::start(&["--hubs", "3"]).await;
     for address in standalone.entrances() {
         for channels in ["simple", "multiplexed"] {

@@ -1,6 +1,10 @@
 //! Pipelined requests to one bookie, over a connection that is dialled when there is work.
 
-use std::{collections::BTreeMap, io, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -8,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufWriter},
     sync::Notify,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout},
 };
 use tokio_util::codec::LengthDelimitedCodec;
 
@@ -21,6 +25,11 @@ use crate::{Config, config::REQUEST_WEIGHT};
 
 /// Small requests are gathered into writes of this size. Larger payloads are not copied.
 const WRITE_BUFFER_BYTES: usize = 64 << 10;
+
+/// What may be at the bookie at once. By default a bookie refuses adds once 10,000 are waiting, from
+/// all of its clients, and a long queue there would make a healthy one look overdue.
+const WINDOW_REQUESTS: usize = 2_000;
+const WINDOW_WEIGHT: usize = 16 << 20;
 
 /// What a reply can hold beyond its payloads.
 const REPLY_OVERHEAD_BYTES: usize = 2 << 10;
@@ -39,12 +48,37 @@ struct Unanswered {
 
 #[derive(Default)]
 struct Backlog {
-    unsent: Vec<Request>,
+    unsent: VecDeque<(Request, OnOutcome)>,
+    unsent_weight: usize,
     /// The number tells repeats of one request apart. Their replies are interchangeable.
     unanswered: BTreeMap<(Tag, u64), Unanswered>,
-    requests: u64,
-    weight: usize,
+    unanswered_weight: usize,
+    sent: u64,
     has_overflowed: bool,
+}
+
+fn weight(request: &Request) -> usize {
+    request.payload.len() + REQUEST_WEIGHT
+}
+
+impl Backlog {
+    /// Takes the requests that the window has room for.
+    fn take_sendable(&mut self) -> Vec<Request> {
+        let (mut requests, since) = (Vec::new(), Instant::now());
+        while self.unanswered.len() < WINDOW_REQUESTS
+            && self.unanswered_weight < WINDOW_WEIGHT
+            && let Some((request, on_outcome)) = self.unsent.pop_front()
+        {
+            let weight = weight(&request);
+            self.unsent_weight -= weight;
+            self.unanswered_weight += weight;
+            self.sent += 1;
+            self.unanswered
+                .insert((request.tag, self.sent), Unanswered { since, weight, on_outcome });
+            requests.push(request);
+        }
+        requests
+    }
 }
 
 pub(super) struct Link {
@@ -72,18 +106,14 @@ impl Link {
 
     /// Queues a request. After an error, `on_outcome` is not called.
     pub(super) fn send(&self, request: Request, on_outcome: OnOutcome) -> Result<(), Failure> {
-        let weight = request.payload.len() + REQUEST_WEIGHT;
         let mut backlog = self.backlog.lock();
-        if backlog.weight + weight > self.max_weight {
+        if backlog.unanswered_weight + backlog.unsent_weight + weight(&request) > self.max_weight {
             backlog.has_overflowed = true;
             self.overflow.notify_one();
             return Err(Failure::TooFarBehind);
         }
-        backlog.weight += weight;
-        backlog.requests += 1;
-        let key = (request.tag, backlog.requests);
-        backlog.unanswered.insert(key, Unanswered { since: Instant::now(), weight, on_outcome });
-        backlog.unsent.push(request);
+        backlog.unsent_weight += weight(&request);
+        backlog.unsent.push_back((request, on_outcome));
         self.has_unsent.notify_one();
         Ok(())
     }
@@ -97,9 +127,10 @@ impl Link {
             self.has_unsent.notified().await;
         }
         let exchange = async {
-            let (input, output) = match dial.await {
-                Ok(transport) => tokio::io::split(transport),
-                Err(failure) => return failure,
+            let (input, output) = match timeout(self.timeout, dial).await {
+                Ok(Ok(transport)) => tokio::io::split(transport),
+                Ok(Err(failure)) => return failure,
+                Err(_) => return Failure::TimedOut(self.timeout),
             };
             tokio::select! {
                 biased;
@@ -117,15 +148,16 @@ impl Link {
     /// Fails every request that has not been answered, and frees its memory.
     pub(super) fn abandon(&self, failure: &Failure) {
         let backlog = std::mem::take(&mut *self.backlog.lock());
-        for request in backlog.unanswered.into_values() {
-            (request.on_outcome)(Err(failure.clone()));
+        let sent = backlog.unanswered.into_values().map(|request| request.on_outcome);
+        for on_outcome in sent.chain(backlog.unsent.into_iter().map(|(_, on_outcome)| on_outcome)) {
+            on_outcome(Err(failure.clone()));
         }
     }
 
     async fn write_requests(&self, output: impl AsyncWrite + Unpin) -> io::Result<()> {
         let mut output = BufWriter::with_capacity(WRITE_BUFFER_BYTES, output);
         loop {
-            let requests = std::mem::take(&mut self.backlog.lock().unsent);
+            let requests = self.backlog.lock().take_sendable();
             if requests.is_empty() {
                 output.flush().await?;
                 self.has_unsent.notified().await;
@@ -156,7 +188,10 @@ impl Link {
         let mut backlog = self.backlog.lock();
         let key = *backlog.unanswered.range((tag, 0)..=(tag, u64::MAX)).next()?.0;
         let request = backlog.unanswered.remove(&key)?;
-        backlog.weight -= request.weight;
+        backlog.unanswered_weight -= request.weight;
+        if !backlog.unsent.is_empty() {
+            self.has_unsent.notify_one();
+        }
         Some(request)
     }
 

@@ -24,8 +24,8 @@ pub(super) async fn run(pipeline: Arc<Pipeline>) {
     }
 }
 
-/// Returns once the writer has nothing left to confirm. A healthy slot answers or fails within the
-/// request timeout, so a writer can stall only while this runs.
+/// Returns once the writer has nothing left to confirm. A bookie that does not keep answering
+/// fails, so a writer can stall only while this runs.
 async fn repair(pipeline: &Arc<Pipeline>) -> Result<()> {
     let patience = pipeline.ledger.context.config.confirm_timeout;
     let mut last_progress = (pipeline.state.lock().replication.confirmed_end(), Instant::now());
