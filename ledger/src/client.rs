@@ -118,6 +118,13 @@ impl Client {
         Ok(self.0.records.read(id).await?.metadata)
     }
 
+    /// Lists every ledger in the cluster, whoever made it, in order.
+    pub async fn ledgers(&self) -> Result<Vec<LedgerId>> {
+        let mut ids = self.0.records.list().await?;
+        ids.sort_unstable();
+        Ok(ids)
+    }
+
     /// Deletes a ledger if it exists. The bookies free its space at their next garbage collection.
     ///
     /// This does not stop a writer: [recover](Self::recover) a ledger that may have one first.

@@ -36,7 +36,7 @@ pub enum ErrorKind {
     Unauthorized,
     /// The writer has been closed or dropped.
     Closed,
-    /// The ledger has 2³¹ entries, which is all that BookKeeper's own client can address.
+    /// The ledger has 2³¹ - 1 entries, which is all that BookKeeper's own client can address.
     LedgerFull,
     /// [`Config::max_pending_bytes`](crate::Config::max_pending_bytes) are waiting for confirmation.
     Overloaded,

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// How many bookie requests one read of a striped ledger makes at once.
-const MAX_PARALLEL_RUNS: usize = 64;
+const MAX_PARALLEL_RUNS: usize = 16;
 
 /// Reads a ledger's confirmed entries. Clones are cheap.
 #[derive(Clone)]
@@ -64,12 +64,16 @@ impl Reader {
         // In a striped ledger no bookie has more than a write quorum of entries in a row.
         let stripe = ledger.quorums.write();
         if stripe < ledger.quorums.ensemble() && entries.len() == stripe {
-            let bytes: usize = entries.iter().map(|entry| entry.payload.len()).sum();
+            let mut bytes = size(&entries);
             let runs = (max_bytes / bytes.max(1)).min(MAX_PARALLEL_RUNS);
             let starts = (1..runs).map(|run| first.plus(run * stripe)).filter(|start| *start < end);
-            for run in join_all(starts.map(|start| read_run(ledger, batch(start)))).await {
+            let share = |start| Batch { max_bytes: max_bytes / runs, ..batch(start) };
+            for run in join_all(starts.map(|start| read_run(ledger, share(start)))).await {
                 match run {
-                    Ok(run) if run[0].id == first.plus(entries.len()) => entries.extend(run),
+                    Ok(run) if run[0].id == first.plus(entries.len()) && bytes < max_bytes => {
+                        bytes += size(&run);
+                        entries.extend(run);
+                    }
                     // The next read starts here, and reports an error if it is still there.
                     _ => break,
                 }
@@ -83,6 +87,10 @@ impl fmt::Debug for Reader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Reader").field("id", &self.id()).field("end", &self.end()).finish()
     }
+}
+
+fn size(entries: &[Entry]) -> usize {
+    entries.iter().map(|entry| entry.payload.len()).sum()
 }
 
 /// Reads what one bookie has of `batch`, which is at least the first entry.

@@ -96,6 +96,7 @@ async fn garbage_collection_takes_deleted_ledgers_and_no_others() {
         let error = eventually(async || doomed.reader().read(EntryId(0), 0).await.err()).await;
         assert_eq!(error.kind(), ErrorKind::NoSuchLedger);
     }
+    assert_eq!(client.ledgers().await.unwrap(), kept.each_ref().map(|writer| writer.id()));
     for writer in &kept {
         assert_eq!(recover_and_verify(&cluster, writer.id()).await, 100);
     }

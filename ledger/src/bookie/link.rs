@@ -92,6 +92,8 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(config: &Config) -> Self {
+        // Other clients' entries must be readable and recoverable, however low this one's own limit.
+        let largest_entry = config.max_entry_bytes.max(Config::default().max_entry_bytes);
         Self {
             backlog: Mutex::default(),
             has_unsent: Notify::new(),
@@ -99,7 +101,7 @@ impl Link {
             // Unconfirmed entries fill at most half of this, so only a bookie that lags behind the
             // ack quorum can reach it.
             max_weight: 2 * config.max_pending_bytes,
-            max_reply_bytes: config.max_entry_bytes + REPLY_OVERHEAD_BYTES,
+            max_reply_bytes: largest_entry + REPLY_OVERHEAD_BYTES,
             timeout: config.request_timeout,
         }
     }
@@ -107,7 +109,7 @@ impl Link {
     /// Queues a request. After an error, `on_outcome` is not called.
     pub(super) fn send(&self, request: Request, on_outcome: OnOutcome) -> Result<(), Failure> {
         let mut backlog = self.backlog.lock();
-        if backlog.unanswered_weight + backlog.unsent_weight + weight(&request) > self.max_weight {
+        if backlog.unanswered_weight + backlog.unsent_weight >= self.max_weight {
             backlog.has_overflowed = true;
             self.overflow.notify_one();
             return Err(Failure::TooFarBehind);

@@ -87,6 +87,16 @@ impl Bookie {
         self.adds.send(request, on_outcome)
     }
 
+    /// Like [`add`](Self::add), on the other connection. A recovery add can overtake the writer's add
+    /// of the same entry, and their replies look alike: the fenced writer could take this one's ack.
+    pub(crate) fn recovery_add(
+        &self,
+        request: Request,
+        on_outcome: OnOutcome,
+    ) -> Result<(), Failure> {
+        self.reads.send(request, on_outcome)
+    }
+
     /// Queues a read, which is sent even if the future is dropped.
     pub(crate) fn read(&self, request: Request) -> impl Future<Output = Outcome> + use<> {
         let (sender, receiver) = oneshot::channel();

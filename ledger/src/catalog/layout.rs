@@ -42,6 +42,12 @@ impl Layout {
             format!("{root}/{:03}/{:04}/{:04}/{tail}", group(4), group(3), group(2))
         }
     }
+
+    /// The inverse of [`path`](Self::path).
+    pub(super) fn ledger_at(self, root: &str, path: &str) -> Option<LedgerId> {
+        let id = LedgerId(path.strip_prefix(root)?.replace(['/', 'L'], "").parse().ok()?);
+        (self.path(root, id) == path).then_some(id)
+    }
 }
 
 #[cfg(test)]

@@ -43,6 +43,9 @@ pub(crate) trait Catalog: Send + Sync + 'static {
     /// Deletes a record if there is one.
     async fn delete(&self, id: LedgerId) -> Result<()>;
 
+    /// The ids of the records, in any order.
+    async fn list(&self) -> Result<Vec<LedgerId>>;
+
     /// The bookies, as last seen.
     fn roster(&self) -> Arc<Roster>;
 

@@ -74,6 +74,10 @@ impl Records {
         self.persist(|| self.catalog.delete(id)).await
     }
 
+    pub(crate) async fn list(&self) -> Result<Vec<LedgerId>> {
+        self.persist(|| self.catalog.list()).await
+    }
+
     async fn persist<T, F: Future<Output = Result<T>>>(
         &self,
         attempt: impl Fn() -> F,

@@ -129,6 +129,26 @@ impl Catalog for ZooKeeperCatalog {
         Ok(())
     }
 
+    async fn list(&self) -> Result<Vec<LedgerId>> {
+        let client = self.session.client()?;
+        let (mut ids, mut folders) = (Vec::new(), vec![self.root.clone()]);
+        while let Some(folder) = folders.pop() {
+            let names = match client.list_children(&folder).await {
+                Err(zk::Error::NoNode) => continue,
+                names => names.map_err(|error| self.explain(error))?,
+            };
+            for name in names {
+                let path = format!("{folder}/{name}");
+                if name.bytes().all(|byte| byte.is_ascii_digit()) {
+                    folders.push(path);
+                } else {
+                    ids.extend(self.layout.ledger_at(&self.root, &path));
+                }
+            }
+        }
+        Ok(ids)
+    }
+
     fn roster(&self) -> Arc<Roster> {
         self.session.roster()
     }

@@ -78,6 +78,11 @@ impl Catalog for Access {
         self.ask(Action::WriteMetadata, move |zookeeper| drop(zookeeper.records.remove(&id))).await
     }
 
+    async fn list(&self) -> Result<Vec<LedgerId>> {
+        self.ask(Action::ReadMetadata, |zookeeper| zookeeper.records.keys().copied().collect())
+            .await
+    }
+
     fn roster(&self) -> Arc<Roster> {
         let bookies = &self.world.bookies;
         let up = bookies.iter().filter(|(_, bookie)| *bookie.health.borrow() != Health::Down);

@@ -171,7 +171,8 @@ impl Pipeline {
         while let Some(((request, _), tenancy)) = state.replication.poll_send() {
             let (pipeline, entry) = (self.clone(), request.tag.entry);
             let on_outcome = move |outcome| pipeline.handle_outcome(entry, tenancy, outcome);
-            let sent = state.bookies[tenancy.slot].add(request.clone(), Box::new(on_outcome));
+            let send = if self.role == Role::Owner { Bookie::add } else { Bookie::recovery_add };
+            let sent = send(&state.bookies[tenancy.slot], request.clone(), Box::new(on_outcome));
             if let Err(failure) = sent {
                 self.handle_failure(state, tenancy, failure);
             }

@@ -32,7 +32,10 @@ async fn repair(pipeline: &Arc<Pipeline>) -> Result<()> {
     loop {
         if let Some(segment) = begin_change(pipeline) {
             if pipeline.role == Role::Owner {
+                let start = Instant::now();
                 store(pipeline, &segment, patience).await?;
+                // The bookies are not to blame for ZooKeeper's time.
+                last_progress.1 += start.elapsed();
             }
             tracing::debug!(ledger = %pipeline.ledger.id, ?segment, "changed an ensemble");
             pipeline.handle_change_stored(segment);

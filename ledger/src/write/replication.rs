@@ -30,6 +30,7 @@ pub(super) struct Replication<T> {
     /// The id of the first unconfirmed entry.
     confirmed_end: EntryId,
     unconfirmed: VecDeque<Unconfirmed<T>>,
+    end: EntryId,
     /// The new tenants of an ensemble change that has yet to be stored.
     change: Option<Vec<(usize, BookieId)>>,
     sends: VecDeque<(EntryId, usize)>,
@@ -45,6 +46,7 @@ impl<T> Replication<T> {
             failed,
             confirmed_end: segment.first,
             unconfirmed: VecDeque::new(),
+            end: segment.first,
             change: None,
             sends: VecDeque::new(),
         }
@@ -62,9 +64,9 @@ impl<T> Replication<T> {
         self.confirmed_end
     }
 
-    /// The id that the next entry gets.
+    /// The id after the last entry that was added, even if that has been abandoned.
     pub(super) fn end(&self) -> EntryId {
-        self.confirmed_end.plus(self.unconfirmed.len())
+        self.end
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -72,7 +74,8 @@ impl<T> Replication<T> {
     }
 
     pub(super) fn add(&mut self, entry: T) {
-        let id = self.end();
+        let id = self.end;
+        self.end = id.plus(1);
         self.unconfirmed.push_back(Unconfirmed { entry, acks: Slots::default() });
         self.sends.extend(self.quorums.write_set(id).map(|slot| (id, slot)));
     }

@@ -32,6 +32,7 @@ async fn too_few_bookies_for_an_add() {
     let words = format!("bookie {}: it is not registered", scene.bookies[1]);
     assert_fails(scene.writer.add("x").await, ErrorKind::NotEnoughBookies, &words);
     assert_fails(scene.writer.try_enqueue("y"), ErrorKind::NotEnoughBookies, &words);
+    assert_fails(scene.writer.close().await, ErrorKind::NotEnoughBookies, &words);
 }
 
 #[tokio::test(start_paused = true)]

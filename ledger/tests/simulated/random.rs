@@ -2,7 +2,7 @@
 //!
 //! `LEDGER_SEEDS=n` runs n seeds for each triple.
 
-use std::cell::Cell;
+use std::{cell::Cell, collections::HashMap, mem::discriminant};
 
 use futures_util::future::join_all;
 use owlpost_ledger::{
@@ -11,14 +11,25 @@ use owlpost_ledger::{
 };
 use tokio::time::sleep;
 
-use crate::support::{Scene, ms, payload, payloads, read_all};
+use crate::support::{Scene, answered_after, arrives_after, ms, payload, payloads, read_all};
 
 const ENTRIES: u64 = 30;
 
-/// Each seed has weather of its own, from calm to hopeless.
+/// Each seed has weather of its own, from calm to hopeless. Some also give one kind of request from
+/// one client to one bookie a lasting fate, since the rarest races need several of those at once.
 fn set_weather(cluster: &Cluster, mut random: fastrand::Rng) {
     let [lost, refused, late] = [(); 3].map(|()| [0, 1, 4, 15][random.usize(..4)]);
+    let (cursed, mut curses) = ([0, 40][random.usize(..2)], HashMap::new());
     cluster.set_script(move |event| {
+        let path = (event.client, event.bookie.clone(), discriminant(&event.action));
+        let curse = curses.entry(path).or_insert_with(|| {
+            let fate =
+                [arrives_after(450), answered_after(450), Fate::RequestLost][random.usize(..3)];
+            (event.bookie.is_some() && random.u32(..100) < cursed).then_some(fate)
+        });
+        if let Some(fate) = curse {
+            return *fate;
+        }
         let longest = match random.u32(..100) {
             roll if roll < late => 400,
             _ if event.bookie.is_none() => 40,
@@ -43,7 +54,7 @@ async fn run(quorums: Quorums, seed: u64) -> (u64, usize) {
     let mut random = fastrand::Rng::with_seed(seed);
     let cluster = Cluster::new(quorums.ensemble() + random.usize(..3), seed);
     let scene = Scene::with(cluster, quorums, config()).await;
-    let Scene { cluster, writer, id, bookies } = &scene;
+    let Scene { cluster, client, writer, id, bookies } = &scene;
     set_weather(cluster, random.fork());
 
     let mut pace = random.fork();
@@ -65,7 +76,8 @@ async fn run(quorums: Quorums, seed: u64) -> (u64, usize) {
         }
     };
     let recoverers = (0..random.usize(..4)).map(|_| {
-        let (client, start) = (cluster.client(config()), random.u64(..600));
+        let client = if random.u32(..4) == 0 { client.clone() } else { cluster.client(config()) };
+        let start = random.u64(..600);
         async move {
             sleep(ms(start)).await;
             client.recover(*id).await.ok().map(|reader| reader.end())
@@ -86,6 +98,7 @@ async fn run(quorums: Quorums, seed: u64) -> (u64, usize) {
     scene.calm();
     let entries = read_all(&scene.another_client().recover(*id).await.unwrap()).await;
     let end = entries.len() as u64;
+    assert!(closed.is_none_or(|end| end == EntryId(ENTRIES)), "closing dropped entries");
     assert!(end >= confirmed.get(), "{} were confirmed, and {end} are left", confirmed.get());
     assert_eq!(entries, payloads(end));
     assert!(recovered.into_iter().chain([closed]).flatten().all(|told| told == EntryId(end)));

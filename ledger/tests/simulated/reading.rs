@@ -12,10 +12,10 @@ use crate::support::{Scene, answered_after, ms, payload, payloads, read_all};
 async fn one_round_trip_reads_many_entries_and_two_do_when_striped() {
     for (quorums, round_trips) in [((3, 3, 2), 1), ((5, 2, 2), 2)] {
         let scene = Scene::new(quorums, 0).await;
-        scene.write(0..100).await;
+        scene.write(0..30).await;
         scene.script(|_, _, _| answered_after(10));
         let start = Instant::now();
-        assert_eq!(scene.writer.reader().read(EntryId(0), 1 << 20).await.unwrap(), payloads(100));
+        assert_eq!(scene.writer.reader().read(EntryId(0), 1 << 20).await.unwrap(), payloads(30));
         assert_eq!(start.elapsed(), ms(10 * round_trips));
         assert_eq!(scene.writer.reader().read(EntryId(7), 0).await.unwrap(), [payload(7)]);
     }
@@ -71,4 +71,15 @@ async fn nobody_reads_an_entry_that_is_not_confirmed() {
 
     scene.calm();
     assert_eq!(scene.writer.close().await.unwrap(), EntryId(4), "opening did not fence");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_striped_read_keeps_to_its_budget_when_entries_grow() {
+    let scene = Scene::new((3, 2, 2), 0).await;
+    scene.write(0..2).await;
+    for _ in 0..40 {
+        scene.writer.add(vec![0; 10_000]).await.unwrap();
+    }
+    let entries = scene.writer.reader().read(EntryId(0), 25_000).await.unwrap();
+    assert!(entries.iter().map(|entry| entry.len()).sum::<usize>() <= 35_000);
 }

@@ -1,7 +1,7 @@
 //! Recoveries that other clients have got wrong.
 
 use owlpost_ledger::{
-    EntryId, ErrorKind, State,
+    Config, EntryId, ErrorKind, State,
     simulation::{Action::*, Fate},
 };
 use tokio::time::{Instant, sleep};
@@ -131,4 +131,44 @@ async fn closing_agrees_with_a_finished_recovery_and_leaves_an_unfinished_one_al
     scene.cluster.start(&scene.bookies[0]);
     scene.recovered().await;
     assert_eq!(scene.writer.close().await.unwrap(), EntryId(2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_recovery_whose_rewrite_has_failed_does_not_close_the_ledger_short() {
+    let scene = Scene::new((1, 1, 1), 0).await;
+    scene.write(0..1).await;
+    scene.script(|_, _, action| match action {
+        RecoveryAdd(_) => Fate::Refused,
+        Read(EntryId(1)) => answered_after(4_000),
+        _ => Fate::Prompt,
+    });
+    let mut config = Config::default();
+    config.confirm_timeout = ms(1_000);
+    scene.cluster.client(config).recover(scene.id).await.unwrap_err();
+    scene.calm();
+    assert_eq!(scene.recovered().await, payloads(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_writer_does_not_take_the_ack_of_its_own_clients_recovery() {
+    let scene = Scene::new((2, 2, 2), 0).await;
+    scene.script(|_, bookie, action| match (bookie, action) {
+        (Some(1), Add(_)) => arrives_after(100),
+        (Some(1), Read(_)) => answered_after(10),
+        _ => Fate::Prompt,
+    });
+    scene.writer.enqueue(payload(0)).await.unwrap();
+    sleep(ms(1)).await;
+    assert_eq!(scene.client.recover(scene.id).await.unwrap().end(), EntryId(1));
+    assert_eq!(scene.writer.confirmed(EntryId(0)).await.unwrap_err().kind(), ErrorKind::Fenced);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_with_low_limits_recovers_anothers_large_entries() {
+    let scene = Scene::new((2, 2, 2), 0).await;
+    scene.writer.add(vec![0; 1 << 20]).await.unwrap();
+    let mut config = Config::default();
+    (config.max_entry_bytes, config.max_pending_bytes) = (1 << 10, 2 << 10);
+    let reader = scene.cluster.client(config).recover(scene.id).await.unwrap();
+    assert_eq!(read_all(&reader).await[0].len(), 1 << 20);
 }

@@ -37,6 +37,7 @@ pub(crate) async fn read_all(reader: &Reader) -> Vec<Bytes> {
 /// A new ledger, written by client 0.
 pub(crate) struct Scene {
     pub(crate) cluster: Cluster,
+    pub(crate) client: Client,
     pub(crate) writer: Writer,
     pub(crate) id: LedgerId,
     /// The first ensemble by slot, and then the spares.
@@ -50,11 +51,12 @@ impl Scene {
     }
 
     pub(crate) async fn with(cluster: Cluster, quorums: Quorums, config: Config) -> Self {
-        let writer = cluster.client(config).create(quorums).await.unwrap();
+        let client = cluster.client(config);
+        let writer = client.create(quorums).await.unwrap();
         let ensemble = cluster.metadata(writer.id()).segments.remove(0).ensemble;
         let spares = cluster.bookies().into_iter().filter(|bookie| !ensemble.contains(bookie));
         let bookies = ensemble.iter().cloned().chain(spares).collect();
-        Self { cluster, id: writer.id(), writer, bookies }
+        Self { cluster, client, id: writer.id(), writer, bookies }
     }
 
     /// Scripts requests by client, index in `bookies` (`None` for ZooKeeper) and action.
