@@ -2,6 +2,7 @@
 //!
 //! `cargo run --release -p owlpost-benches`. Every run checks that each message arrived, in order.
 
+mod failover;
 mod floors;
 mod latency;
 mod pacing;
@@ -29,6 +30,9 @@ struct Args {
     /// MiB of payloads for each throughput measurement
     #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..=16_384))]
     mib: u32,
+    /// Measure failover instead, this many times of each kind, on a local cluster (needs Java)
+    #[arg(long, value_name = "ROUNDS", value_parser = clap::value_parser!(u32).range(1..=100))]
+    failover: Option<u32>,
 }
 
 fn main() -> Result<ExitCode> {
@@ -44,6 +48,9 @@ async fn run(args: Args) -> Result<()> {
     let directory = tempfile::tempdir_in(&args.dir)?;
     let program = std::env::current_exe()?.display().to_string();
     let owlpost = Owlpost::new("env", &[&format!("{AS_OWLPOST}=1"), &program]);
+    if let Some(rounds) = args.failover {
+        return failover::run(&owlpost, rounds).await;
+    }
     let standalone = owlpost.standalone(directory.path(), &[]).await;
     let hub = standalone.hubs()[0];
     let proxy = owlpost.proxy(hub).await;

@@ -10,6 +10,7 @@ use std::{
 
 use clap::{Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
 use owlpost::{Client, Mode, Start, SubscriberId, Topic};
+use owlpost_hub::HubConfig;
 use tracing::level_filters::LevelFilter;
 
 /// Durable, ordered publish/subscribe for clients behind a load balancer.
@@ -45,6 +46,8 @@ pub(crate) struct Args {
 pub(crate) enum Command {
     /// Run hubs on one data directory, and a proxy in front of them
     Standalone(StandaloneArgs),
+    /// Run one hub of a cluster, on ZooKeeper and BookKeeper
+    Hub(HubArgs),
     /// Run a proxy in front of hubs
     Proxy(ProxyArgs),
     /// Publish a message, or each line of standard input
@@ -74,13 +77,95 @@ pub(crate) struct StandaloneArgs {
     #[command(flatten)]
     pub(crate) ports: ProxyPorts,
 
-    /// Memory for recent messages, shared out among the hubs
+    #[command(flatten)]
+    pub(crate) topics: TopicArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct HubArgs {
+    /// The ZooKeeper servers that the bookies use
+    #[arg(long, value_name = "HOST:PORT[,HOST:PORT]")]
+    pub(crate) zookeeper: String,
+
+    /// The hub's address for proxies and clients; port 0 takes a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4080", value_parser = socket_address)]
+    pub(crate) listen: SocketAddr,
+
+    /// The address in redirects, which no other hub may have [default: that of --listen]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub(crate) advertise: Option<String>,
+
+    /// The hub's address for /healthz and /readyz
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4180", value_parser = socket_address)]
+    pub(crate) http_listen: SocketAddr,
+
+    /// How many bookies a ledger is spread over
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub(crate) ensemble: usize,
+
+    /// How many of them each entry is sent to
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub(crate) write_quorum: usize,
+
+    /// How many of those must sync it before a receipt
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    pub(crate) ack_quorum: usize,
+
+    /// How long the hub can be silent before the others take its topics
+    #[arg(long, value_name = "TIME", default_value = "4s", value_parser = liveness)]
+    pub(crate) liveness_timeout: Duration,
+
+    /// A topic starts a new ledger at this size
+    #[arg(long, value_name = "MIB", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
+    pub(crate) ledger_mib: u32,
+
+    /// A topic starts a new ledger at this age
+    #[arg(long, value_name = "TIME", default_value = "4h", value_parser = duration)]
+    pub(crate) ledger_age: Duration,
+
+    /// How often all ownership records are checked, in case a notice was missed
+    #[arg(long, value_name = "TIME|off", default_value = "60s", value_parser = interval)]
+    pub(crate) backstop: Interval,
+
+    /// The ZooKeeper path that the hubs of this cluster share
+    #[arg(long, value_name = "PATH", default_value = "/owlpost", value_parser = zookeeper_path)]
+    pub(crate) zookeeper_root: String,
+
+    /// The ZooKeeper path in the bookies' metadataServiceUri
+    #[arg(long, value_name = "PATH", default_value = "/ledgers", value_parser = zookeeper_path)]
+    pub(crate) ledgers_root: String,
+
+    #[command(flatten)]
+    pub(crate) topics: TopicArgs,
+}
+
+/// `None` is `off`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Interval(pub(crate) Option<Duration>);
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct TopicArgs {
+    /// Memory for recent messages, in the whole process
     #[arg(long, value_name = "MIB", default_value_t = 64)]
-    pub(crate) cache_mib: u32,
+    cache_mib: u32,
 
     /// For how long a producer's resends are recognised
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
-    pub(crate) producer_lifetime: Duration,
+    producer_lifetime: Duration,
+
+    /// A topic with no clients for this long is unloaded until it is next used
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
+    idle_timeout: Duration,
+}
+
+impl TopicArgs {
+    pub(crate) fn hub_config(&self, address: impl Into<String>) -> HubConfig {
+        let mut config = HubConfig::new(address);
+        config.cache_bytes = (self.cache_mib as usize) << 20;
+        (config.producer_lifetime, config.idle_timeout) =
+            (self.producer_lifetime, self.idle_timeout);
+        config
+    }
 }
 
 #[derive(Debug, clap::Args)]
@@ -228,6 +313,21 @@ fn duration(text: &str) -> Result<Duration, String> {
         Ok(Duration::ZERO) => Err("it must be more than zero".into()),
         result => result.map_err(|error| error.to_string()),
     }
+}
+
+fn interval(text: &str) -> Result<Interval, String> {
+    (text != "off").then(|| duration(text)).transpose().map(Interval)
+}
+
+fn liveness(text: &str) -> Result<Duration, String> {
+    let timeout = duration(text)?;
+    let is_sane = (Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&timeout);
+    is_sane.then_some(timeout).ok_or_else(|| "it must be between 100ms and 1h".into())
+}
+
+fn zookeeper_path(text: &str) -> Result<String, &'static str> {
+    let path = text.trim_end_matches('/');
+    path.starts_with('/').then(|| path.into()).ok_or("expected a path such as /owlpost")
 }
 
 /// The filter syntax reads a mistyped level as a module's name, and would then log nothing at all.

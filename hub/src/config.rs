@@ -37,6 +37,11 @@ pub struct HubConfig {
     pub cache_bytes: usize,
     /// For how long after a producer's last message its repeats are recognised.
     pub producer_lifetime: Duration,
+    /// A topic with no attachment and no request for this long is unloaded, within as long again.
+    pub idle_timeout: Duration,
+    /// How often every ownership record is looked at, in case a notice was missed. Nothing relies
+    /// on it, and `None` switches it off.
+    pub backstop_interval: Option<Duration>,
     /// How many topics it may own.
     pub max_topics: usize,
     /// How many subscriptions one topic may have.
@@ -57,6 +62,8 @@ impl HubConfig {
             server: ServerConfig::default(),
             cache_bytes: 64 << 20,
             producer_lifetime: Duration::from_secs(300),
+            idle_timeout: Duration::from_secs(600),
+            backstop_interval: Some(Duration::from_secs(60)),
             max_topics: 250_000,
             max_subscriptions: 100_000,
             max_producers: 100_000,

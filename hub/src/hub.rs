@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use owlpost_server::{Listener, ServerConfig};
+use owlpost_server::{Listener, Readiness, ServerConfig};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -20,7 +20,7 @@ pub struct Hub {
 
 impl Hub {
     /// Announces the hub. From now on the others may redirect clients to it, so its listener should
-    /// be bound already.
+    /// be bound already. If the store cannot be reached, the hub refuses requests until it can.
     pub async fn join(
         config: HubConfig,
         logs: Arc<dyn LogStore>,
@@ -30,16 +30,25 @@ impl Hub {
         Ok(Self { ownership: Ownership::join(config, logs, metadata).await?, server })
     }
 
+    /// Tells whether the hub can take topics: it reaches its store, and is not shutting down.
+    pub fn readiness(&self) -> Arc<dyn Readiness> {
+        self.ownership.clone()
+    }
+
     /// Serves clients until `shutdown`. It then answers what it had accepted, stores every cursor,
-    /// and releases its topics.
+    /// and hands its topics to the other hubs.
     pub async fn serve(self, listener: impl Listener, shutdown: CancellationToken) {
         let Self { ownership, server } = self;
         let _stop_if_dropped = ownership.stop_on_drop();
         let clients = owlpost_server::serve(listener, server, shutdown.clone(), |channel| {
             HubSession::new(ownership.clone(), channel.id())
         });
-        tokio::join!(clients, shutdown.run_until_cancelled(ownership.attend()));
-        ownership.leave().await;
+        // The topics do not wait for the connections, which a client can hold open for a while.
+        let topics = async {
+            shutdown.run_until_cancelled(ownership.attend()).await;
+            ownership.leave().await;
+        };
+        tokio::join!(clients, topics);
     }
 }
 

@@ -63,6 +63,10 @@ impl LogStore for Faulty<dyn LogStore> {
         }))
     }
 
+    fn check(&self) -> Result<(), StoreError> {
+        self.inner.check()
+    }
+
     fn check_room(&self, topic: &Topic) -> Result<(), StoreError> {
         self.inner.check_room(topic)
     }
@@ -103,5 +107,9 @@ impl Log for Faulty<dyn Log> {
 
     async fn trim(&self, position: u64) -> Result<(), StoreError> {
         self.inner.trim(position).await
+    }
+
+    async fn close(&self) {
+        self.inner.close().await;
     }
 }

@@ -1,17 +1,23 @@
 //! The harness that tests, examples and benchmarks share. It panics where a product would report.
 
 mod balancer;
+mod deployment;
 mod faults;
+mod http;
 mod local_cluster;
 mod process;
 mod simulation;
 mod stock;
+mod traffic;
 mod wait;
 
 pub use balancer::Balancer;
+pub use deployment::{Deployment, recorded_owner};
 pub use faults::FaultyLogs;
+pub use http::http_get;
 pub use local_cluster::{LocalCluster, maven_jars};
 pub use process::{Owlpost, Server, private_host};
-pub use simulation::Simulation;
+pub use simulation::{SimulatedCluster, Simulation};
 pub use stock::StockClient;
+pub use traffic::Traffic;
 pub use wait::{eventually, soon};

@@ -60,6 +60,12 @@ impl Owlpost {
         self.start(&args, &["--listen", "--http-listen", "--hub-listen"]).await
     }
 
+    /// Starts `hub` on free ports.
+    pub async fn hub(&self, zookeeper: &str, args: &[&str]) -> Server {
+        let args = [&["hub", "--zookeeper", zookeeper], args].concat();
+        self.start(&args, &["--listen", "--http-listen"]).await
+    }
+
     /// Starts `proxy` on free ports.
     pub async fn proxy(&self, hub: &str) -> Server {
         self.start(&["proxy", "--hub", hub], &["--listen", "--http-listen"]).await
@@ -98,7 +104,7 @@ async fn launch(mut command: Command) -> (Child, HashMap<String, String>) {
     (child, details.filter_map(pair).collect())
 }
 
-/// A running `standalone` or `proxy`. Dropping it kills it.
+/// A running `standalone`, `hub` or `proxy`. Dropping it kills it.
 #[derive(Debug)]
 pub struct Server {
     owlpost: Owlpost,
@@ -108,12 +114,12 @@ pub struct Server {
 }
 
 impl Server {
-    /// The proxy's native address.
+    /// Its native address, which for `standalone` is the proxy's.
     pub fn address(&self) -> &str {
         &self.ready["listen"]
     }
 
-    /// The proxy's HTTP address.
+    /// Its HTTP address.
     pub fn http_address(&self) -> &str {
         &self.ready["http"]
     }

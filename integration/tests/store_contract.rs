@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use owlpost_hub::store::{
-    Entry, Log, LogStore, Metadata, StoreError, Urgency,
+    Entry, Log, LogStore, MAX_ENTRY_BYTES, Metadata, StoreError, Urgency,
+    cluster::{ClusterConfig, ClusterStore, logs_on},
     embedded::{EmbeddedStore, MemoryDisk, OsDisk, StoreConfig},
 };
+use owlpost_integration::{LocalCluster, soon};
+use owlpost_ledger::simulation::Cluster;
 use owlpost_protocol::Topic;
 
 struct Seams {
@@ -32,6 +35,8 @@ async fn entries_come_back_in_order_by_position_and_key(Seams { logs, .. }: Seam
         assert_eq!(append(&*log, key).unwrap(), position as u64);
     }
     assert_eq!(log.durable(3).await.unwrap(), 4);
+    log.close().await;
+    let log = logs.open(&topic(), 2).await.unwrap();
     assert_eq!(log.read(1, usize::MAX).await.unwrap(), ["key 5", "key 5", "key 9"]);
     assert_eq!(log.read(0, 0).await.unwrap(), ["key 0"]);
     assert!(matches!(log.read(4, 1).await, Err(StoreError::NotHeld(4))));
@@ -84,58 +89,128 @@ async fn one_writer_wins_each_version(Seams { sessions: [a, b], .. }: Seams) {
         b.put("k", "3".into(), None).await.unwrap() > second,
         "versions rise across a deletion"
     );
+    assert!(matches!(a.put("k", "4".into(), Some(first)).await, Err(StoreError::Conflict)));
+}
+
+async fn a_write_never_lands_on_a_key_that_was_deleted_and_made_again(
+    Seams { sessions: [a, b], .. }: Seams,
+) {
+    for round in 0..50 {
+        let key = format!("race/{round}");
+        let version = a.put(&key, "old".into(), None).await.unwrap();
+        let replace = async {
+            b.delete(&key, version).await?;
+            b.put(&key, "new".into(), None).await
+        };
+        let (updated, replaced) =
+            tokio::join!(a.put(&key, "updated".into(), Some(version)), replace);
+        assert_ne!(updated.is_ok(), replaced.is_ok());
+    }
+}
+
+async fn any_name_and_the_largest_entry_are_kept(Seams { logs, .. }: Seams) {
+    let content = vec![7; MAX_ENTRY_BYTES];
+    for (epoch, name) in (1..).zip([".", "..", "/", "%2F", "\u{e000} 🦉", &"é".repeat(256)]) {
+        let log = logs.open(&Topic::new(name).unwrap(), epoch).await.unwrap();
+        let parts = [if epoch == 1 { &content } else { name.as_bytes() }];
+        assert_eq!(
+            log.append(Entry { key: 0, parts: &parts, urgency: Urgency::Ordinary }).unwrap(),
+            0
+        );
+        log.durable(0).await.unwrap();
+        assert!(log.read(0, 0).await.unwrap() == parts);
+    }
 }
 
 async fn a_watch_names_what_exists_and_then_what_changes(Seams { sessions: [a, b], .. }: Seams) {
     let version = a.put("in/1", Bytes::new(), None).await.unwrap();
     let mut watch = b.watch("in/").await.unwrap();
-    assert_eq!(watch.next().await, "in/1");
+    assert_eq!(watch.next().await.unwrap(), "in/1");
     a.put("elsewhere", Bytes::new(), None).await.unwrap();
     a.put("in/2", Bytes::new(), None).await.unwrap();
-    assert_eq!(watch.next().await, "in/2");
+    assert_eq!(watch.next().await.unwrap(), "in/2");
     a.delete("in/1", version).await.unwrap();
-    assert_eq!(watch.next().await, "in/1");
+    // One change may be named more than once.
+    while watch.next().await.unwrap() != "in/1" {}
 }
 
 async fn a_member_lasts_as_long_as_its_session(Seams { sessions: [a, b], .. }: Seams) {
     a.announce("before".into()).await.unwrap();
     a.announce("after".into()).await.unwrap();
+    let mut watch = b.watch("in/").await.unwrap();
     assert_eq!(b.members().await.unwrap(), ["after"]);
     a.leave().await;
     assert!(b.members().await.unwrap().is_empty());
+    assert_eq!(watch.next().await, None);
+}
+
+fn embedded(store: &EmbeddedStore) -> Seams {
+    Seams { logs: store.logs(), sessions: [store.metadata(), store.metadata()] }
+}
+
+async fn in_memory() -> EmbeddedStore {
+    EmbeddedStore::open(Arc::new(MemoryDisk::default()), StoreConfig::default()).await.unwrap()
+}
+
+async fn on_cluster(cluster: &LocalCluster, root: &str) -> [ClusterStore; 2] {
+    let mut config = ClusterConfig::new(cluster.zookeeper());
+    config.root = format!("/contract/{root}");
+    let stores = [(); 2].map(|()| ClusterStore::open(config.clone()));
+    for store in &stores {
+        soon(store.connected()).await.unwrap();
+    }
+    stores
 }
 
 macro_rules! contract {
-    ($($rule:ident),* $(,)?) => {$(
-        mod $rule {
+    ($($rule:ident),* $(,)?) => {
+        $(mod $rule {
             use super::*;
-
-            async fn on(store: EmbeddedStore) {
-                $rule(Seams { logs: store.logs(), sessions: [store.metadata(), store.metadata()] }).await;
-                store.close().await.unwrap();
-            }
 
             #[tokio::test]
             async fn embedded_on_files() {
                 let directory = tempfile::tempdir().unwrap();
                 let disk = Arc::new(OsDisk::new(&directory).unwrap());
-                on(EmbeddedStore::open(disk, StoreConfig::default()).await.unwrap()).await;
+                let store = EmbeddedStore::open(disk, StoreConfig::default()).await.unwrap();
+                $rule(embedded(&store)).await;
+                store.close().await.unwrap();
             }
 
             #[tokio::test]
             async fn embedded_in_memory() {
-                let disk = Arc::new(MemoryDisk::default());
-                on(EmbeddedStore::open(disk, StoreConfig::default()).await.unwrap()).await;
+                let store = in_memory().await;
+                $rule(embedded(&store)).await;
+                store.close().await.unwrap();
             }
+
+            #[tokio::test]
+            async fn on_simulated_bookies() {
+                let (store, config) = (in_memory().await, ClusterConfig::new(""));
+                let ledgers = Cluster::new(3, 1).client(config.ledgers.clone());
+                $rule(Seams { logs: logs_on(ledgers, store.metadata(), config), ..embedded(&store) }).await;
+            }
+        })*
+
+        #[tokio::test]
+        #[ignore = "needs ZooKeeper and bookies"]
+        async fn every_rule_holds_on_a_real_cluster() {
+            let cluster = LocalCluster::up(3, &[]).await;
+            $(
+                let stores = on_cluster(&cluster, stringify!($rule)).await;
+                let sessions = stores.each_ref().map(ClusterStore::metadata);
+                soon($rule(Seams { logs: stores[0].logs(), sessions })).await;
+            )*
         }
-    )*};
+    };
 }
 
 contract!(
     entries_come_back_in_order_by_position_and_key,
     a_higher_epoch_fences_the_writer_before,
     trimming_keeps_positions_and_deleting_starts_again,
+    any_name_and_the_largest_entry_are_kept,
     one_writer_wins_each_version,
+    a_write_never_lands_on_a_key_that_was_deleted_and_made_again,
     a_watch_names_what_exists_and_then_what_changes,
     a_member_lasts_as_long_as_its_session,
 );

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use owlpost_hub::{
-    Hub, HubConfig,
+    Hub,
     store::embedded::{EmbeddedStore, OsDisk, StoreConfig},
 };
 use owlpost_server::TcpListener;
@@ -49,10 +49,9 @@ async fn serve(
 
     let (mut hubs, stop_hubs) = (JoinSet::new(), CancellationToken::new());
     for (listener, address) in listeners.into_iter().zip(&addresses) {
-        let mut config = HubConfig::new(address);
+        let mut config = args.topics.hub_config(address);
         config.server.http_address = Some(proxy.http.address());
-        config.cache_bytes = ((args.cache_mib as usize) << 20) / addresses.len();
-        config.producer_lifetime = args.producer_lifetime;
+        config.cache_bytes /= addresses.len();
         let hub = Hub::join(config, store.logs(), store.metadata()).await?;
         hubs.spawn(hub.serve(listener, stop_hubs.clone()));
     }

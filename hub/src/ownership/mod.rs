@@ -3,20 +3,22 @@
 //! Records in the metadata store only spare the hubs from fighting. Safety rests on the log: each
 //! owner opens it with a higher epoch, which fences the one before.
 
+mod health;
 mod placement;
 mod records;
+mod review;
 mod slots;
 mod tenure;
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Deref, sync::Arc};
 
 use owlpost_protocol::{Error, ErrorKind, Topic};
 use owlpost_server::Call;
 use parking_lot::Mutex;
 use placement::{Intent, Placement};
-use records::{HubId, Member, OWNER_PREFIX, OwnerRecord};
+use records::{HubId, Member, OwnerRecord};
 use slots::{Routing, Slots};
-use tokio::sync::watch;
+use tokio::sync::{Notify, Semaphore, oneshot, watch};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
@@ -24,18 +26,38 @@ use tokio_util::{
 
 use crate::{
     HubConfig,
-    store::{LogStore, Metadata, StoreError, Version},
+    store::{
+        LogStore, Metadata, StoreError, Version,
+        record::{self, Record},
+    },
     topic::{Environment, OwnedTopic},
 };
 
-/// The pause before the metadata store is asked again after a failure.
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// How many topics are loaded at once. In a burst of thousands, more would only make them all late.
+const MAX_LOADS: usize = 128;
+
+/// A topic that is being served.
+pub(crate) struct Held {
+    topic: OwnedTopic,
+    /// Its record may no longer name this hub.
+    doubt: Notify,
+}
+
+impl Deref for Held {
+    type Target = OwnedTopic;
+
+    fn deref(&self) -> &OwnedTopic {
+        &self.topic
+    }
+}
 
 /// Someone who waits for a topic's ownership to be settled.
 enum Caller {
     Client(Call),
-    /// The topic's record names this hub.
-    Record,
+    /// The topic's record needs a look. The reviewer waits until this is dropped.
+    Record {
+        _done: oneshot::Sender<()>,
+    },
 }
 
 impl Caller {
@@ -43,13 +65,14 @@ impl Caller {
         match self {
             Self::Client(call) if call.should_claim => Intent::Claim,
             Self::Client(_) => Intent::Choose,
-            Self::Record => Intent::Review,
+            Self::Record { .. } => Intent::Review,
         }
     }
 
-    fn serve(self, topic: &OwnedTopic) {
-        if let Self::Client(call) = self {
-            topic.call(call);
+    fn serve(self, held: &Held) {
+        match self {
+            Self::Client(call) => held.call(call),
+            Self::Record { .. } => held.doubt.notify_one(),
         }
     }
 
@@ -65,9 +88,10 @@ pub(crate) struct Ownership {
     logs: Arc<dyn LogStore>,
     metadata: Arc<dyn Metadata>,
     environment: Arc<Environment>,
-    slots: Mutex<Slots<Arc<OwnedTopic>, Caller>>,
+    slots: Mutex<Slots<Arc<Held>, Caller>>,
     placement: Mutex<Placement>,
     load: watch::Sender<u64>,
+    loads: Semaphore,
     tenures: TaskTracker,
     stopping: CancellationToken,
 }
@@ -87,11 +111,14 @@ impl Ownership {
             slots: Mutex::new(Slots::new(config.max_topics)),
             environment: Arc::new(Environment::new(config)),
             load: watch::Sender::new(0),
+            loads: Semaphore::new(MAX_LOADS),
             tenures: TaskTracker::new(),
             stopping: CancellationToken::new(),
         };
-        ownership.announce(false).await?;
-        Ok(Arc::new(ownership))
+        match ownership.metadata.announce(ownership.member().to_stored()).await {
+            Ok(()) | Err(StoreError::Unavailable { .. }) => Ok(Arc::new(ownership)),
+            Err(error) => Err(error),
+        }
     }
 
     /// Has `call` served by its topic, once that is loaded, or redirects it.
@@ -99,20 +126,20 @@ impl Ownership {
         self.route_caller(topic, Caller::Client(call));
     }
 
-    pub(crate) fn owned(&self, topic: &Topic) -> Option<Arc<OwnedTopic>> {
+    pub(crate) fn owned(&self, topic: &Topic) -> Option<Arc<Held>> {
         self.slots.lock().owned(topic)
     }
 
-    /// Acts on the records that name this hub, and reports its load. It never returns.
+    /// Acts on the ownership records, and reports this hub's state. It never returns.
     pub(crate) async fn attend(self: &Arc<Self>) {
-        tokio::join!(self.watch_records(), self.report_load());
+        tokio::join!(review::run(self), health::report(self), health::test_fences(self));
     }
 
-    /// Releases every topic, and leaves.
+    /// Hands every topic over, and leaves.
     pub(crate) async fn leave(&self) {
         // It stays a member meanwhile, or the others would fence it before its cursors are stored.
-        let _ = self.announce(true).await;
         self.stopping.cancel();
+        let _ = self.metadata.announce(self.member().to_stored()).await;
         self.tenures.close();
         self.tenures.wait().await;
         self.metadata.leave().await;
@@ -125,7 +152,7 @@ impl Ownership {
     fn route_caller(self: &Arc<Self>, topic: Topic, caller: Caller) {
         let routing = self.slots.lock().route(&topic, caller);
         match routing {
-            Routing::Serve(owned, caller) => caller.serve(&owned),
+            Routing::Serve(held, caller) => caller.serve(&held),
             Routing::Queued => {}
             Routing::Acquire => drop(self.tenures.spawn(tenure::run(self.clone(), topic))),
             Routing::Full(caller) => {
@@ -136,53 +163,31 @@ impl Ownership {
         }
     }
 
-    /// Records found at start-up and records that change later come through here alike.
-    async fn watch_records(self: &Arc<Self>) {
-        let mut watch =
-            persist("watch the ownership records", || self.metadata.watch(OWNER_PREFIX)).await;
-        loop {
-            let key = watch.next().await;
-            let Ok(topic) = Topic::new(&key[OWNER_PREFIX.len()..]) else { continue };
-            let is_settled = |record: &OwnerRecord| {
-                record.hub.address != self.me.address
-                    || (record.hub == self.me && record.is_own_word)
-            };
-            match self.record(&topic).await {
-                Ok(record) if record.as_ref().is_none_or(|(record, _)| is_settled(record)) => {}
-                // An error is met again, and reported, where the record is acted on.
-                _ => self.route_caller(topic, Caller::Record),
-            }
+    /// Says why no topic could be taken now.
+    fn check_store(&self) -> Result<(), StoreError> {
+        self.metadata.check().and_then(|()| self.logs.check())
+    }
+
+    /// This hub as it is now.
+    fn member(&self) -> Member {
+        Member {
+            hub: self.me.clone(),
+            load: *self.load.borrow(),
+            is_leaving: self.stopping.is_cancelled(),
+            is_unfit: self.logs.check().is_err(),
         }
     }
 
-    async fn report_load(&self) {
-        let mut load = self.load.subscribe();
-        loop {
-            persist("report the load", || self.announce(false)).await;
-            let _ = load.changed().await;
-        }
-    }
-
-    async fn announce(&self, is_leaving: bool) -> Result<(), StoreError> {
-        let member = Member { hub: self.me.clone(), load: *self.load.borrow(), is_leaving };
-        self.metadata.announce(records::encode(&member)).await
+    async fn members(&self) -> Result<Vec<Member>, StoreError> {
+        let announced = self.metadata.members().await?;
+        let mut members: Vec<Member> =
+            announced.iter().map(|bytes| Member::from_stored(bytes)).collect::<Result<_, _>>()?;
+        members.retain(|member| member.hub != self.me);
+        members.push(self.member());
+        Ok(members)
     }
 
     async fn record(&self, topic: &Topic) -> Result<Option<(OwnerRecord, Version)>, StoreError> {
-        let stored = self.metadata.get(&records::owner_key(topic)).await?;
-        stored.map(|stored| Ok((records::decode(&stored.value)?, stored.version))).transpose()
-    }
-}
-
-async fn persist<T, F>(what: &str, mut attempt: impl FnMut() -> F) -> T
-where
-    F: Future<Output = Result<T, StoreError>>,
-{
-    loop {
-        match attempt().await {
-            Ok(value) => return value,
-            Err(error) => tracing::warn!(%error, "cannot {what}; trying again"),
-        }
-        tokio::time::sleep(RETRY_PAUSE).await;
+        record::get(&*self.metadata, &records::owner_key(topic)).await
     }
 }

@@ -7,7 +7,7 @@ use super::records::{HubId, Member, OwnerRecord, Phase};
 /// Why a hub looks into a topic's ownership. Of several reasons, the greatest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Intent {
-    /// Its record may name this hub.
+    /// Its record may name this hub, or a dead one.
     Review,
     /// A client wants it served by whichever hub has the least load.
     Choose,
@@ -24,7 +24,7 @@ pub(super) enum Decision {
     Redirect(HubId),
     /// Its owner is letting go, and would only send the client back.
     Wait,
-    /// Delete the record, which an earlier run of this hub left behind.
+    /// Delete the record, which nobody is acting on.
     Free,
     Nothing,
 }
@@ -42,26 +42,40 @@ impl Placement {
         Self { me, expected: HashMap::new() }
     }
 
+    /// Decides about a topic that this hub does not hold. `members` includes this hub.
     pub(super) fn decide(
         &mut self,
         record: Option<&OwnerRecord>,
         members: &[Member],
         intent: Intent,
     ) -> Decision {
-        let is_live = |hub: &HubId| members.iter().any(|member| member.hub == *hub);
-        match record {
-            Some(record) if record.hub.address == self.me.address => match intent {
-                Intent::Review if record.hub == self.me && record.is_own_word => Decision::Nothing,
-                Intent::Review if record.phase() != Phase::Assigning => Decision::Free,
-                _ => Decision::Take,
-            },
-            _ if intent == Intent::Review => Decision::Nothing,
-            Some(record) if is_live(&record.hub) => match record.phase() {
-                Phase::Releasing => Decision::Wait,
-                Phase::Assigning | Phase::Owned => Decision::Redirect(record.hub.clone()),
-            },
-            _ if intent == Intent::Claim => Decision::Take,
-            _ => self.choose(members),
+        // A hub whose session was renewed shows twice until the old one expires.
+        let any = |hub: &HubId, is_so: fn(&Member) -> bool| {
+            members.iter().any(|member| member.hub == *hub && is_so(member))
+        };
+        match (record, intent) {
+            (None, Intent::Review) => Decision::Nothing,
+            (Some(record), Intent::Review) if record.hub.address == self.me.address => {
+                // What this run wrote itself, it has since given up on.
+                let is_leftover = record.hub == self.me && record.is_own_word;
+                let is_request = record.phase() == Phase::Assigning && !is_leftover;
+                if is_request { Decision::Take } else { Decision::Free }
+            }
+            (Some(record), Intent::Review) if is_for_rescue(&self.me, &record.hub, members) => {
+                self.choose(members).map_or(Decision::Free, |hub| self.give_to(hub))
+            }
+            (Some(_), Intent::Review) => Decision::Nothing,
+            (Some(record), _) if record.hub.address == self.me.address => Decision::Take,
+            (Some(record), _) if any(&record.hub, |_| true) => {
+                if record.phase() == Phase::Releasing || any(&record.hub, |hub| hub.is_leaving) {
+                    Decision::Wait
+                } else {
+                    Decision::Redirect(record.hub.clone())
+                }
+            }
+            (_, Intent::Claim) if any(&self.me, takes_topics) => Decision::Take,
+            // With no hub to choose, trying here tells the client why.
+            _ => self.choose(members).map_or(Decision::Take, |hub| self.give_to(hub)),
         }
     }
 
@@ -72,21 +86,37 @@ impl Placement {
         }
     }
 
-    fn choose(&mut self, members: &[Member]) -> Decision {
+    /// The hub with the least load, of those that take topics.
+    pub(super) fn choose(&mut self, members: &[Member]) -> Option<HubId> {
         let mut expected = HashMap::new();
-        let candidates = members.iter().filter(|member| !member.is_leaving).map(|member| {
+        let candidates = members.iter().filter(|member| takes_topics(member)).map(|member| {
             let (seen, unseen) = self.expected.get(&member.hub).copied().unwrap_or_default();
             let unseen = unseen.saturating_sub(member.load.saturating_sub(seen));
             expected.insert(member.hub.clone(), (member.load, unseen));
             // A tie goes to this hub, which saves the client a redirect.
             ((member.load + unseen, member.hub != self.me), &member.hub)
         });
-        let chosen =
-            candidates.min_by_key(|(rank, _)| *rank).map_or(&self.me, |(_, hub)| hub).clone();
+        let chosen = candidates.min_by_key(|(rank, _)| *rank)?.1.clone();
         expected.entry(chosen.clone()).or_default().1 += 1;
         self.expected = expected;
-        if chosen.address == self.me.address { Decision::Take } else { Decision::Assign(chosen) }
+        Some(chosen)
     }
+
+    fn give_to(&self, hub: HubId) -> Decision {
+        if hub.address == self.me.address { Decision::Take } else { Decision::Assign(hub) }
+    }
+}
+
+fn takes_topics(member: &Member) -> bool {
+    !member.is_leaving && !member.is_unfit
+}
+
+/// Whether `owner` is dead, and it falls to `me` to share out its topics. One hub does that for all,
+/// so that they do not race for every record.
+pub(super) fn is_for_rescue(me: &HubId, owner: &HubId, members: &[Member]) -> bool {
+    let rescuer =
+        members.iter().filter(|member| !member.is_leaving).map(|member| &member.hub).min();
+    rescuer == Some(me) && members.iter().all(|member| member.hub != *owner)
 }
 
 #[cfg(test)]
@@ -97,15 +127,23 @@ mod tests {
         HubId { address: address.into(), incarnation }
     }
 
+    fn member(address: &str, load: u64) -> Member {
+        Member { hub: hub(address, 2), load, is_leaving: false, is_unfit: false }
+    }
+
     fn decide(record: Option<(HubId, Phase)>, intent: Intent) -> Decision {
+        decide_among(&[member("me", 5), member("other", 0)], record, intent)
+    }
+
+    fn decide_among(
+        members: &[Member],
+        record: Option<(HubId, Phase)>,
+        intent: Intent,
+    ) -> Decision {
         let record =
             record.map(|(hub, p)| OwnerRecord { hub, phase: p as i32, is_own_word: false });
-        let members = [("me", 5), ("other", 0)].map(|(address, load)| Member {
-            hub: hub(address, 2),
-            load,
-            is_leaving: false,
-        });
-        Placement::new(hub("me", 2)).decide(record.as_ref(), &members, intent)
+
+        Placement::new(hub("me", 2)).decide(record.as_ref(), members, intent)
     }
 
     #[test]
@@ -135,16 +173,34 @@ mod tests {
     }
 
     #[test]
+    fn only_the_first_member_shares_out_a_dead_hubs_topics() {
+        let orphan = || Some((hub("dead", 1), Phase::Owned));
+        assert_eq!(decide(orphan(), Intent::Review), Decision::Assign(hub("other", 2)));
+        let members = [member("earlier", 9), member("me", 0)];
+        assert_eq!(decide_among(&members, orphan(), Intent::Review), Decision::Nothing);
+        let members = [Member { is_unfit: true, ..member("me", 0) }];
+        assert_eq!(decide_among(&members, orphan(), Intent::Review), Decision::Free);
+    }
+
+    #[test]
+    fn nobody_is_sent_to_a_hub_that_is_unfit_or_leaving() {
+        let members = [
+            Member { is_unfit: true, ..member("me", 0) },
+            Member { is_leaving: true, ..member("leaving", 0) },
+            member("busy", 100),
+        ];
+        assert_eq!(decide_among(&members, None, Intent::Claim), Decision::Assign(hub("busy", 2)));
+        let record = Some((hub("leaving", 2), Phase::Owned));
+        assert_eq!(decide_among(&members, record, Intent::Choose), Decision::Wait);
+    }
+
+    #[test]
     fn a_burst_is_spread_before_any_load_is_reported() {
-        let members = ["me", "b", "c"].map(|address| Member {
-            hub: hub(address, 1),
-            load: 0,
-            is_leaving: false,
-        });
-        let mut placement = Placement::new(hub("me", 1));
+        let members = ["me", "b", "c"].map(|address| member(address, 0));
+        let mut placement = Placement::new(hub("me", 2));
         let burst: Vec<_> =
             (0..30).map(|_| placement.decide(None, &members, Intent::Choose)).collect();
-        for share in [Decision::Take, Decision::Assign(hub("b", 1)), Decision::Assign(hub("c", 1))]
+        for share in [Decision::Take, Decision::Assign(hub("b", 2)), Decision::Assign(hub("c", 2))]
         {
             assert_eq!(burst.iter().filter(|decision| **decision == share).count(), 10);
         }

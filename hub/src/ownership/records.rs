@@ -1,21 +1,18 @@
 //! What hubs tell each other through the metadata store. A free topic has no record.
 
-use bytes::Bytes;
 use owlpost_protocol::Topic;
 use prost::Message;
 
-use crate::store::StoreError;
+use crate::store::record::Record;
 
 pub(super) const OWNER_PREFIX: &str = "owners/";
-
-const FORMAT: u32 = 1;
 
 pub(super) fn owner_key(topic: &Topic) -> String {
     format!("{OWNER_PREFIX}{topic}")
 }
 
 /// One run of one hub.
-#[derive(Clone, PartialEq, Eq, Hash, Message)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Message)]
 pub(super) struct HubId {
     #[prost(string, tag = "1")]
     pub(super) address: String,
@@ -42,7 +39,7 @@ pub(super) struct OwnerRecord {
 }
 
 /// A live hub.
-#[derive(Clone, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub(super) struct Member {
     #[prost(message, required, tag = "1")]
     pub(super) hub: HubId,
@@ -51,19 +48,15 @@ pub(super) struct Member {
     pub(super) load: u64,
     #[prost(bool, tag = "3")]
     pub(super) is_leaving: bool,
+    /// It cannot open logs. With its load of zero it would otherwise be given every topic.
+    #[prost(bool, tag = "4")]
+    pub(super) is_unfit: bool,
 }
 
-pub(super) fn encode(record: &impl Message) -> Bytes {
-    [vec![FORMAT as u8], record.encode_to_vec()].concat().into()
+impl Record for OwnerRecord {
+    const NAME: &str = "an ownership record";
 }
 
-pub(super) fn decode<R: Message + Default>(bytes: &[u8]) -> Result<R, StoreError> {
-    let what = "an ownership record";
-    match bytes.split_first().map(|(format, rest)| (u32::from(*format), rest)) {
-        Some((FORMAT, rest)) => {
-            R::decode(rest).map_err(|e| StoreError::Damaged(format!("{what}: {e}")))
-        }
-        Some((format, _)) => Err(StoreError::UnknownVersion(what.into(), format)),
-        None => Err(StoreError::Damaged(format!("{what} is empty"))),
-    }
+impl Record for Member {
+    const NAME: &str = "a hub's announcement";
 }

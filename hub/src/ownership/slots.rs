@@ -64,6 +64,14 @@ impl<T: Clone, C> Slots<T, C> {
         }
     }
 
+    /// Every topic that is owned, in order.
+    pub(super) fn all_owned(&self) -> Vec<(Topic, T)> {
+        let owned = |topic: &Topic| Some((topic.clone(), self.owned(topic)?));
+        let mut all: Vec<_> = self.slots.keys().filter_map(owned).collect();
+        all.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        all
+    }
+
     pub(super) fn callers(&self, topic: &Topic) -> &[C] {
         match self.slots.get(topic) {
             Some(Slot::Acquiring(callers) | Slot::Releasing(callers)) => callers,

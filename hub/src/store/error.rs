@@ -16,7 +16,7 @@ pub enum StoreError {
     #[error("the hub's disk is full")]
     Full,
     /// Too much is waiting to be written. Nothing was added to it.
-    #[error("too many writes are waiting for the disk")]
+    #[error("too many writes are waiting for storage")]
     Overloaded,
     /// The position has been trimmed, or is not yet durable.
     #[error("the log does not hold position {0}")]
@@ -33,6 +33,17 @@ pub enum StoreError {
     /// The store has been closed.
     #[error("the store is closed")]
     Closed,
+    /// ZooKeeper or the bookies cannot be reached. A write may or may not have taken effect.
+    #[error("{problem}: {details}")]
+    Unavailable {
+        /// What clients are told.
+        problem: &'static str,
+        /// What the operator is told as well. It names servers.
+        details: String,
+    },
+    /// The settings cannot work, however long one waits.
+    #[error("{0}")]
+    Misconfigured(String),
     /// The disk failed. A write may or may not have taken effect.
     #[error("the disk failed: {0}")]
     Io(Arc<io::Error>),
@@ -51,6 +62,9 @@ impl From<StoreError> for Error {
             StoreError::Full => ErrorKind::StorageFull,
             StoreError::Overloaded => ErrorKind::Overloaded,
             StoreError::Damaged(_) | StoreError::UnknownVersion(..) => ErrorKind::Damaged,
+            StoreError::Unavailable { problem, .. } => {
+                return Self::new(ErrorKind::Unavailable, problem);
+            }
             _ => ErrorKind::Unavailable,
         };
         Self::new(kind, error.to_string())

@@ -8,6 +8,9 @@ use owlpost_protocol::Topic;
 
 use super::StoreError;
 
+/// The largest entry that every log takes. A bookie's frames end at 5 MiB.
+pub const MAX_ENTRY_BYTES: usize = 4 << 20;
+
 /// Holds one log for each topic.
 #[async_trait]
 pub trait LogStore: Send + Sync + 'static {
@@ -17,6 +20,11 @@ pub trait LogStore: Send + Sync + 'static {
     /// of theirs is added later. It fails with [`StoreError::Fenced`] unless `epoch` is higher than
     /// any that the log was opened with.
     async fn open(&self, topic: &Topic, epoch: u64) -> Result<Arc<dyn Log>, StoreError>;
+
+    /// Says why no log could be opened now, as far as that is known without asking anyone.
+    fn check(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
 
     /// Fails with [`StoreError::Full`] if the topic has no log and there is no room for one. Asked
     /// before anything is recorded, it keeps hopeless requests from using up the reserve.
@@ -53,6 +61,9 @@ pub trait Log: Send + Sync + 'static {
 
     /// Gives up the durable entries before `position`.
     async fn trim(&self, position: u64) -> Result<(), StoreError>;
+
+    /// Spares the next writer some work. Entries that are not durable yet may be lost.
+    async fn close(&self) {}
 }
 
 /// An entry to append.
@@ -60,7 +71,7 @@ pub trait Log: Send + Sync + 'static {
 pub struct Entry<'a> {
     /// What [`Log::find`] searches by. Keys never fall along a log.
     pub key: u64,
-    /// The content, which is read back as one piece.
+    /// The content, which is read back as one piece. It has at most [`MAX_ENTRY_BYTES`].
     pub parts: &'a [&'a [u8]],
     /// Whether it may use the space that is kept in reserve.
     pub urgency: Urgency,

@@ -20,6 +20,11 @@ pub struct Versioned {
 /// One hub's session with the store of small records that all hubs share.
 #[async_trait]
 pub trait Metadata: Send + Sync + 'static {
+    /// Says why the store cannot be reached, as far as that is known without asking it.
+    fn check(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
     /// Reads a key. What it returns is durable.
     async fn get(&self, key: &str) -> Result<Option<Versioned>, StoreError>;
 
@@ -35,11 +40,11 @@ pub trait Metadata: Send + Sync + 'static {
     /// Deletes a key durably if it is at `expected`.
     async fn delete(&self, key: &str, expected: Version) -> Result<(), StoreError>;
 
-    /// Follows the keys that start with `prefix`.
+    /// Follows the keys that start with `prefix`, whose only `/` is at its end.
     async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError>;
 
     /// Shows `value` among the [members](Self::members), in place of this session's last, for as
-    /// long as the session lives.
+    /// long as the session lives. A session that was cut off shows it again when it is back.
     async fn announce(&self, value: Bytes) -> Result<(), StoreError>;
 
     /// What the live sessions have announced.
@@ -54,5 +59,8 @@ pub trait Metadata: Send + Sync + 'static {
 #[async_trait]
 pub trait Watch: Send {
     /// Waits for the next key. It is cancel-safe.
-    async fn next(&mut self) -> String;
+    ///
+    /// `None` ends the watch, because every key needs another look: a member has come or gone, or
+    /// the session was cut off and may have missed changes.
+    async fn next(&mut self) -> Option<String>;
 }

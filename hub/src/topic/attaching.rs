@@ -229,6 +229,10 @@ impl Serving {
         id: &SubscriberId,
         position: Position,
     ) -> Result<Option<AttachmentKey>, Error> {
+        if position.number.epoch() > self.epoch {
+            self.test_fence();
+            return Err(Error::new(ErrorKind::Unavailable, "the topic has a newer owner"));
+        }
         let deleted = || Error::new(ErrorKind::Deleted, "the subscription has been deleted");
         let subscription = self.state.subscriptions.get_mut(id).ok_or_else(deleted)?;
         if !subscription.ack(position, self.delivery.last_id)? {

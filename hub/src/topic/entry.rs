@@ -14,7 +14,7 @@ pub(super) struct Head {
     /// The position of the latest snapshot, where replay starts.
     #[prost(uint64, tag = "1")]
     pub(super) snapshot_position: u64,
-    #[prost(oneof = "Change", tags = "2, 3, 4, 5, 6")]
+    #[prost(oneof = "Change", tags = "2, 3, 4, 5, 6, 7")]
     pub(super) change: Option<Change>,
 }
 
@@ -31,6 +31,18 @@ pub(super) enum Change {
     Cursors(Cursors),
     #[prost(string, tag = "6")]
     Unsubscribed(String),
+    /// Part of an entry that is too large for the log, with its bytes in place of records. The
+    /// entry counts only if all of its pieces follow each other.
+    #[prost(message, tag = "7")]
+    Piece(Piece),
+}
+
+#[derive(Clone, Copy, Message)]
+pub(super) struct Piece {
+    #[prost(uint64, tag = "1")]
+    pub(super) index: u64,
+    #[prost(bool, tag = "2")]
+    pub(super) is_last: bool,
 }
 
 #[derive(Message)]

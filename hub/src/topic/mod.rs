@@ -8,6 +8,7 @@ mod attaching;
 mod cache;
 mod delivery;
 mod entry;
+mod history;
 mod pace;
 mod producers;
 mod publishing;
@@ -21,7 +22,8 @@ use std::{convert::Infallible, future::pending, pin::pin, sync::Arc, time::Durat
 use cache::Cache;
 use delivery::{AttachmentKey, Errand};
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
-use owlpost_protocol::{Batch, EndReason, Handle, MessageId, Topic, frame::Flow};
+use history::History;
+use owlpost_protocol::{EndReason, Handle, Topic, frame::Flow};
 use owlpost_server::Call;
 use parking_lot::Mutex;
 use recorder::Recorder;
@@ -65,6 +67,7 @@ impl Environment {
 pub(crate) struct OwnedTopic {
     serving: Mutex<Serving>,
     log: Arc<dyn Log>,
+    history: History,
     environment: Arc<Environment>,
     has_errands: Notify,
 }
@@ -79,7 +82,8 @@ impl OwnedTopic {
     ) -> Result<Self, StoreError> {
         let (recorder, state) = Recorder::replay(log.clone(), epoch).await?;
         let serving = Mutex::new(Serving::new(name, epoch, state, recorder, environment.clone()));
-        Ok(Self { serving, log, environment, has_errands: Notify::new() })
+        let history = History::new(log.clone());
+        Ok(Self { serving, log, history, environment, has_errands: Notify::new() })
     }
 
     pub(crate) fn call(&self, call: Call) {
@@ -92,6 +96,21 @@ impl OwnedTopic {
 
     pub(crate) fn detach(&self, channel_id: u64, handle: Handle) {
         self.with(|serving| serving.detach(AttachmentKey { channel_id, handle }));
+    }
+
+    /// Whether it has had no attachment and no request since this was last asked.
+    pub(crate) fn take_idleness(&self) -> bool {
+        let mut serving = self.serving.lock();
+        let is_attached = !serving.delivery.attachments.is_empty();
+        !std::mem::replace(&mut serving.was_used, is_attached) && !is_attached
+    }
+
+    /// Makes [`run`](Self::run) end if another hub has taken the topic and clients wait here in vain.
+    pub(crate) fn test_fence(&self) {
+        let mut serving = self.serving.lock();
+        if !serving.delivery.attachments.is_empty() {
+            serving.test_fence();
+        }
     }
 
     fn with(&self, change: impl FnOnce(&mut Serving)) {
@@ -114,11 +133,15 @@ impl OwnedTopic {
     /// Ends every attachment, stores the cursors, and answers the requests that were waiting.
     pub(crate) async fn close(&self, reason: EndReason) {
         let last = self.serving.lock().close(reason);
-        if let Some(last) = last
-            && let Ok(Ok(end)) = tokio::time::timeout(CLOSE_TIMEOUT, self.log.durable(last)).await
-        {
-            self.serving.lock().handle_durable(end);
-        }
+        let finish = async {
+            if let Some(last) = last
+                && let Ok(end) = self.log.durable(last).await
+            {
+                self.serving.lock().handle_durable(end);
+            }
+            self.log.close().await;
+        };
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, finish).await;
         self.serving.lock().abandon();
     }
 
@@ -161,21 +184,9 @@ impl OwnedTopic {
             }
             Errand::Read(id) => {
                 let _turn = self.environment.reads.acquire().await;
-                let batches = self.read(id).await;
+                let batches = self.history.read(id).await;
                 self.serving.lock().handle_read(id, batches);
             }
-        }
-    }
-
-    /// Reads batches from the one that holds message `id`.
-    async fn read(&self, id: MessageId) -> Result<Vec<Batch>, StoreError> {
-        let entries = self.log.read(self.log.find(id).await?, READ_BYTES).await?;
-        let batches =
-            entries.into_iter().filter_map(|bytes| entry::decode_batch(bytes).transpose());
-        let batches = batches.collect::<Result<Vec<_>, _>>()?;
-        match batches.first() {
-            Some(first) if (first.first_id..first.end_id()).contains(&id) => Ok(batches),
-            _ => Err(StoreError::Damaged(format!("message {id} is not where the index says"))),
         }
     }
 }

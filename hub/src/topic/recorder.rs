@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::{
     READ_BYTES,
-    entry::{self, Change, Head},
+    entry::{self, Change, Head, Piece},
     state::TopicState,
 };
-use crate::store::{Entry, Log, StoreError, Urgency};
+use crate::store::{Entry, Log, MAX_ENTRY_BYTES, StoreError, Urgency};
 
 /// A snapshot is due after this much log, or four times the last snapshot if that is more. Loading a
 /// topic therefore takes a time that does not grow with its history.
@@ -15,6 +17,9 @@ const SNAPSHOT_AFTER_BYTES: usize = 4 << 20;
 
 /// Replaying a tiny entry costs about as much as this many bytes of a large one.
 const MIN_ENTRY_WEIGHT: usize = 1 << 10;
+
+/// It leaves room for the piece's own head.
+const PIECE_BYTES: usize = MAX_ENTRY_BYTES - (1 << 10);
 
 pub(super) struct Recorder {
     log: Arc<dyn Log>,
@@ -44,17 +49,17 @@ impl Recorder {
         for bytes in recorder.log.read(last, 0).await? {
             recorder.snapshot_position = entry::decode(bytes)?.0.snapshot_position;
         }
-        let mut position = recorder.snapshot_position;
+        let (mut position, mut pieces) = (recorder.snapshot_position, Vec::new());
         while position < end {
             for bytes in recorder.log.read(position, READ_BYTES).await? {
-                if position == recorder.snapshot_position {
-                    recorder.snapshot_bytes = bytes.len();
-                } else {
-                    recorder.weight_since_snapshot += bytes.len().max(MIN_ENTRY_WEIGHT);
-                }
-                let change = entry::decode(bytes)?.0.change;
-                state.replay(change.ok_or_else(|| entry::damaged("its kind is unknown"))?)?;
                 position += 1;
+                let Some((change, size)) = reassemble(bytes, &mut pieces)? else { continue };
+                if recorder.snapshot_bytes == 0 {
+                    recorder.snapshot_bytes = size;
+                } else {
+                    recorder.weight_since_snapshot += size.max(MIN_ENTRY_WEIGHT);
+                }
+                state.replay(change)?;
             }
         }
         Ok((recorder, state))
@@ -113,9 +118,46 @@ impl Recorder {
         urgency: Urgency,
     ) -> Result<usize, StoreError> {
         let head = entry::encode(&Head { snapshot_position, change: Some(change) });
-        self.end = self.log.append(Entry { key, parts: &[&head, records], urgency })? + 1;
         let bytes = head.len() + records.len();
+        if bytes <= MAX_ENTRY_BYTES {
+            self.end = self.log.append(Entry { key, parts: &[&head, records], urgency })? + 1;
+        } else {
+            let whole = [&head, records].concat();
+            for (index, content) in whole.chunks(PIECE_BYTES).enumerate() {
+                let is_last = (index + 1) * PIECE_BYTES >= bytes;
+                let head = entry::encode(&Head {
+                    // Replay must not start at a snapshot that a crash has cut short.
+                    snapshot_position: if is_last {
+                        snapshot_position
+                    } else {
+                        self.snapshot_position
+                    },
+                    change: Some(Change::Piece(Piece { index: index as u64, is_last })),
+                });
+                self.end = self.log.append(Entry { key, parts: &[&head, content], urgency })? + 1;
+            }
+        }
         self.weight_since_snapshot += bytes.max(MIN_ENTRY_WEIGHT);
         Ok(bytes)
+    }
+}
+
+/// The change that an entry holds or completes, and its size. `pieces` has those seen so far.
+fn reassemble(
+    bytes: Bytes,
+    pieces: &mut Vec<Bytes>,
+) -> Result<Option<(Change, usize)>, StoreError> {
+    let size = bytes.len();
+    match entry::decode(bytes)? {
+        (Head { change: Some(Change::Piece(piece)), .. }, content) => {
+            pieces.truncate(piece.index as usize);
+            pieces.push(content);
+            if !piece.is_last {
+                return Ok(None);
+            }
+            reassemble(std::mem::take(pieces).concat().into(), pieces)
+        }
+        (Head { change: Some(change), .. }, _) => Ok(Some((change, size))),
+        (Head { change: None, .. }, _) => Err(entry::damaged("its kind is unknown")),
     }
 }

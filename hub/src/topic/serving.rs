@@ -50,6 +50,7 @@ pub(super) struct Serving {
     /// What is known of subscriptions beyond their stored state, for those that have any.
     pub(super) seats: BTreeMap<SubscriberId, Seat>,
     pub(super) last_counter: u64,
+    pub(super) was_used: bool,
     /// Each waits until the log is durable up to its position, and they are in that order.
     deferred: VecDeque<(u64, Deferred)>,
     durable_end: u64,
@@ -76,6 +77,7 @@ impl Serving {
             recorder,
             seats: BTreeMap::new(),
             last_counter: 0,
+            was_used: false,
             deferred: VecDeque::new(),
             unlogged: BTreeMap::new(),
             is_tick_due: false,
@@ -87,6 +89,7 @@ impl Serving {
         if self.is_closed {
             return responder.send(Err(Error::new(ErrorKind::Unavailable, "the topic is moving")));
         }
+        self.was_used = true;
         let result = match operation {
             Operation::Attach(attach) => return self.attach(attach, responder),
             Operation::Read(read) => return self.read(&read, responder),
@@ -98,15 +101,23 @@ impl Serving {
         self.answer(responder, result);
     }
 
-    /// Refuses at once. A success promises durability, and an absence may rest on a deletion that
-    /// is not durable yet, so those wait.
+    /// Refuses at once. A success promises durability, so it waits. So does an absence: it may rest
+    /// on a deletion that is not durable yet, or on this hub not knowing that it has been replaced.
     pub(super) fn answer(&mut self, responder: Responder, result: Result<Reply, Error>) {
         match result.as_ref().map_err(Error::kind) {
-            Ok(_) | Err(ErrorKind::NotFound | ErrorKind::Deleted) => {
-                self.defer(Deferred::Answer(responder, result))
+            Ok(_) => {}
+            Err(ErrorKind::NotFound | ErrorKind::Deleted | ErrorKind::UnknownProducer) => {
+                self.test_fence()
             }
-            Err(_) => responder.send(result),
+            Err(_) => return responder.send(result),
         }
+        self.defer(Deferred::Answer(responder, result));
+    }
+
+    /// Appends an entry that changes nothing. It becomes durable only if this hub is still the owner.
+    pub(super) fn test_fence(&mut self) {
+        let nothing = Change::Cursors(Cursors::default());
+        let _ = self.recorder.append(&self.state, nothing, Urgency::Ordinary);
     }
 
     /// Carries `deferred` out once everything appended so far is durable.

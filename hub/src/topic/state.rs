@@ -56,6 +56,7 @@ impl TopicState {
                 }
             }
             Change::Unsubscribed(subscriber) => drop(self.subscriptions.remove(&*subscriber)),
+            Change::Piece(_) => return Err(damaged("it is a piece of a piece")),
         }
         Ok(())
     }

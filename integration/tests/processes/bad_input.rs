@@ -1,22 +1,11 @@
 //! Bytes and names that a server should not have been sent.
 
 use owlpost::{ErrorKind, Mode};
-use owlpost_integration::{StockClient, eventually, soon};
+use owlpost_integration::{StockClient, eventually, http_get, soon};
 use owlpost_protocol::wire::OperationType::{self, Publish};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use crate::support::*;
-
-async fn http_get(address: &str, path: &str) -> String {
-    let (mut stream, mut response) = (TcpStream::connect(address).await.unwrap(), String::new());
-    let request = format!("GET {path} HTTP/1.1\r\nhost: owlpost\r\nconnection: close\r\n\r\n");
-    stream.write_all(request.as_bytes()).await.unwrap();
-    soon(stream.read_to_string(&mut response)).await.unwrap();
-    response
-}
 
 #[tokio::test]
 async fn a_bad_frame_costs_only_its_own_connection() {

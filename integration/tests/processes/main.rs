@@ -2,6 +2,7 @@
 
 mod attaching;
 mod bad_input;
+mod cluster;
 mod commands;
 mod crashes;
 mod delivery;

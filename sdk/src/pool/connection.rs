@@ -194,9 +194,8 @@ impl Connection {
                 let waiter = state.waiters.remove(&txn_id);
                 let is_useless = state.is_useless();
                 drop(state);
-                if is_useless {
-                    let why = format!("{} can serve no request just now", self.address);
-                    self.fail(Error::new(ErrorKind::Unavailable, why));
+                if is_useless && let Err(refusal) = &result {
+                    self.fail(refusal.clone());
                 }
                 if let Some(waiter) = waiter {
                     let _ = waiter.send(result);

@@ -1,17 +1,16 @@
 //! The metadata seam on the catalog. Liveness and watches need no disk: every hub is in this process.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::{Arc, Weak},
 };
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use super::catalog::Catalog;
-use crate::store::{Metadata, StoreError, Version, Versioned, Watch};
+use crate::store::{Metadata, StoreError, Version, Versioned, Watch, notices::Notices};
 
 const PREFIX: &str = "meta/";
 
@@ -20,14 +19,20 @@ const PREFIX: &str = "meta/";
 pub(super) struct Sessions {
     last_id: u64,
     announced: BTreeMap<u64, Bytes>,
-    watchers: Vec<Weak<Watcher>>,
+    watchers: Vec<(String, Weak<Notices>)>,
 }
 
-#[derive(Debug)]
-struct Watcher {
-    prefix: String,
-    changed: Mutex<BTreeSet<String>>,
-    has_change: Notify,
+impl Sessions {
+    fn announce(&mut self, id: u64, value: Option<Bytes>) {
+        let members = self.announced.len();
+        match value {
+            Some(value) => self.announced.insert(id, value),
+            None => self.announced.remove(&id),
+        };
+        if self.announced.len() != members {
+            self.watchers.drain(..).filter_map(|(_, w)| w.upgrade()).for_each(|w| w.end());
+        }
+    }
 }
 
 pub(super) struct EmbeddedMetadata {
@@ -60,11 +65,10 @@ impl EmbeddedMetadata {
             catalog.set(&stored_key, value.map(Into::into))?
         };
         // Watchers can be told already, since their reads wait for the write to be durable.
-        self.sessions.lock().watchers.retain(|watcher| {
+        self.sessions.lock().watchers.retain(|(prefix, watcher)| {
             let Some(watcher) = watcher.upgrade() else { return false };
-            if key.starts_with(&watcher.prefix) {
-                watcher.changed.lock().insert(key.into());
-                watcher.has_change.notify_one();
+            if key.starts_with(prefix) {
+                watcher.add([key.into()]);
             }
             true
         });
@@ -98,22 +102,15 @@ impl Metadata for EmbeddedMetadata {
     }
 
     async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError> {
-        let watcher = Arc::new(Watcher {
-            prefix: prefix.into(),
-            changed: Mutex::default(),
-            has_change: Notify::new(),
-        });
-        self.sessions.lock().watchers.push(Arc::downgrade(&watcher));
+        let watcher = Arc::<Notices>::default();
+        self.sessions.lock().watchers.push((prefix.into(), Arc::downgrade(&watcher)));
         let (catalog, prefix) = (self.catalog.lock(), format!("{PREFIX}{prefix}"));
-        watcher
-            .changed
-            .lock()
-            .extend(catalog.scan(&prefix).map(|(key, _)| key[PREFIX.len()..].into()));
+        watcher.add(catalog.scan(&prefix).map(|(key, _)| key[PREFIX.len()..].into()));
         Ok(Box::new(watcher))
     }
 
     async fn announce(&self, value: Bytes) -> Result<(), StoreError> {
-        self.sessions.lock().announced.insert(self.id, value);
+        self.sessions.lock().announce(self.id, Some(value));
         Ok(())
     }
 
@@ -122,26 +119,12 @@ impl Metadata for EmbeddedMetadata {
     }
 
     async fn leave(&self) {
-        self.sessions.lock().announced.remove(&self.id);
+        self.sessions.lock().announce(self.id, None);
     }
 }
 
 impl Drop for EmbeddedMetadata {
     fn drop(&mut self) {
-        self.sessions.lock().announced.remove(&self.id);
-    }
-}
-
-#[async_trait]
-impl Watch for Arc<Watcher> {
-    async fn next(&mut self) -> String {
-        // A long list of keys must not keep other tasks from their turn.
-        tokio::task::coop::consume_budget().await;
-        loop {
-            if let Some(key) = self.changed.lock().pop_first() {
-                return key;
-            }
-            self.has_change.notified().await;
-        }
+        self.sessions.lock().announce(self.id, None);
     }
 }

@@ -1,74 +1,24 @@
 //! The real hubs, proxy and SDK in one task-level world: no sockets, no files, and a clock that a
 //! test can pause.
 
-use std::{
-    collections::HashMap,
-    io,
-    net::SocketAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::SeqCst},
-    },
-    time::SystemTime,
-};
+mod cluster;
+mod network;
+mod session;
 
-use async_trait::async_trait;
-use owlpost::{Builder, Client, Dialer, Random, SeededRandom, Transport};
+use std::sync::{Arc, atomic::Ordering::SeqCst};
+
+pub use cluster::SimulatedCluster;
+use network::{Network, RuntimeClock};
+use owlpost::{Builder, Client, Random, SeededRandom};
 use owlpost_hub::{
-    Clock, Hub, HubConfig,
+    Hub, HubConfig,
     store::embedded::{EmbeddedStore, MemoryDisk, StoreConfig},
 };
 use owlpost_proxy::{Proxy, ProxyConfig};
-use owlpost_server::Listener;
-use parking_lot::Mutex;
-use tokio::{io::DuplexStream, sync::mpsc, task::JoinSet, time::Instant};
+use tokio::{task::JoinSet, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use crate::FaultyLogs;
-
-#[derive(Debug, Default)]
-struct Network {
-    ports: Mutex<HashMap<String, mpsc::Sender<DuplexStream>>>,
-    dials: AtomicUsize,
-}
-
-impl Network {
-    fn listen(&self, address: &str) -> Port {
-        let (sender, receiver) = mpsc::channel(1024);
-        self.ports.lock().insert(address.into(), sender);
-        Port(receiver)
-    }
-}
-
-#[async_trait]
-impl Dialer for Network {
-    async fn dial(&self, address: &str) -> io::Result<Box<dyn Transport>> {
-        self.dials.fetch_add(1, SeqCst);
-        let (near, far) = tokio::io::duplex(64 << 10);
-        let accepted = self.ports.lock().get(address).and_then(|port| port.try_send(far).ok());
-        accepted.map(|()| Box::new(near) as _).ok_or(io::ErrorKind::ConnectionRefused.into())
-    }
-}
-
-struct Port(mpsc::Receiver<DuplexStream>);
-
-#[async_trait]
-impl Listener for Port {
-    async fn accept(&mut self) -> io::Result<(Box<dyn Transport>, SocketAddr)> {
-        let stream = self.0.recv().await.ok_or(io::ErrorKind::NotConnected)?;
-        Ok((Box::new(stream), ([127, 0, 0, 1], 0).into()))
-    }
-}
-
-/// The time of day as tokio's clock has it.
-#[derive(Debug)]
-struct RuntimeClock(Instant);
-
-impl Clock for RuntimeClock {
-    fn now(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + self.0.elapsed()
-    }
-}
 
 /// Three hubs on one store, and a proxy.
 pub struct Simulation {
@@ -96,6 +46,12 @@ impl Simulation {
 
     /// Starts everything, with each hub's settings changed by `configure`.
     pub async fn start(seed: u64, configure: fn(&mut HubConfig)) -> Self {
+        let mut simulation = Self::without_hubs(seed, configure);
+        simulation.start_hubs().await;
+        simulation
+    }
+
+    fn without_hubs(seed: u64, configure: fn(&mut HubConfig)) -> Self {
         let (network, random) = (Arc::<Network>::default(), Arc::new(SeededRandom::new(seed)));
         let mut config = ProxyConfig::new(Self::HUBS.join(","));
         (config.dialer, config.random, config.server.random) =
@@ -105,7 +61,7 @@ impl Simulation {
         proxy.spawn(
             Proxy::new(config).expect("valid addresses").serve(port, CancellationToken::new()),
         );
-        let mut simulation = Self {
+        Self {
             disk: MemoryDisk::default(),
             faults: Arc::default(),
             store: None,
@@ -115,29 +71,34 @@ impl Simulation {
             configure,
             hubs: JoinSet::new(),
             _proxy: proxy,
-        };
-        simulation.start_hubs().await;
-        simulation
+        }
     }
 
     /// Opens the store, and starts the hubs.
     pub async fn start_hubs(&mut self) {
-        let mut config = StoreConfig::default();
-        (config.segment_bytes, config.queue_bytes) = (256 << 10, 8 << 20);
-        config.random = self.random.clone();
-        let store = EmbeddedStore::open(Arc::new(self.disk.clone()), config)
-            .await
-            .expect("the store opens");
+        let store = self.open_store().await;
         for address in Self::HUBS {
-            let mut config = HubConfig::new(address);
-            (config.random, config.server.random) = (self.random.clone(), self.random.clone());
-            config.clock = self.clock.clone();
-            (self.configure)(&mut config);
-            let hub = Hub::join(config, self.faults.wrap(store.logs()), store.metadata()).await;
+            let (config, logs) = (self.hub_config(address), self.faults.wrap(store.logs()));
+            let hub = Hub::join(config, logs, store.metadata()).await;
             let port = self.network.listen(address);
             self.hubs.spawn(hub.expect("the hub joins").serve(port, CancellationToken::new()));
         }
         self.store = Some(store);
+    }
+
+    async fn open_store(&self) -> EmbeddedStore {
+        let mut config = StoreConfig::default();
+        (config.segment_bytes, config.queue_bytes) = (256 << 10, 8 << 20);
+        config.random = self.random.clone();
+        EmbeddedStore::open(Arc::new(self.disk.clone()), config).await.expect("the store opens")
+    }
+
+    fn hub_config(&self, address: &str) -> HubConfig {
+        let mut config = HubConfig::new(address);
+        (config.random, config.server.random) = (self.random.clone(), self.random.clone());
+        config.clock = self.clock.clone();
+        (self.configure)(&mut config);
+        config
     }
 
     /// Stops the hubs' machine. The disk keeps only some of what was never synced.

@@ -1,0 +1,68 @@
+//! Tells the other hubs, the operator and the load balancer how this hub is.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use owlpost_protocol::Error;
+use owlpost_server::Readiness;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Ownership;
+use crate::store::record::Record;
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+/// How long an outage goes unmentioned: at first, while a hub is still connecting, and then between
+/// reminders.
+const FIRST_WARNING: Duration = Duration::from_secs(1);
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
+
+const FENCE_TEST_INTERVAL: Duration = Duration::from_secs(2);
+
+#[async_trait]
+impl Readiness for Ownership {
+    async fn check(&self) -> Result<(), String> {
+        if self.stopping.is_cancelled() {
+            return Err("the hub is shutting down".into());
+        }
+        self.check_store().map_err(|error| Error::from(error).message().into())
+    }
+}
+
+/// Keeps the hub's announcement up to date, and logs outages of the store.
+pub(super) async fn report(ownership: &Ownership) {
+    let (mut load, mut announced) = (ownership.load.subscribe(), None);
+    let (mut next_warning, mut has_warned) = (Instant::now() + FIRST_WARNING, false);
+    loop {
+        let member = ownership.member();
+        if announced.as_ref() != Some(&member) {
+            announced = ownership.metadata.announce(member.to_stored()).await.ok().map(|()| member);
+        }
+        match ownership.check_store() {
+            Err(error) if Instant::now() >= next_warning => {
+                tracing::error!(%error, "cannot take topics until the store is back");
+                (next_warning, has_warned) = (Instant::now() + WARNING_INTERVAL, true);
+            }
+            Err(_) => {}
+            Ok(()) => {
+                if std::mem::take(&mut has_warned) {
+                    tracing::info!("the store is back");
+                }
+                next_warning = Instant::now();
+            }
+        }
+        let _ = timeout(CHECK_INTERVAL, load.changed()).await;
+    }
+}
+
+/// A hub without its metadata store goes on serving, since the store may be down for everyone. If it
+/// is not, the others take this hub's topics, and only their logs can say so.
+pub(super) async fn test_fences(ownership: &Ownership) {
+    loop {
+        sleep(FENCE_TEST_INTERVAL).await;
+        if ownership.metadata.check().is_err() {
+            let owned = ownership.slots.lock().all_owned();
+            owned.iter().for_each(|(_, held)| held.test_fence());
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Watches the ownership records, and has those acted on that concern this hub.
+//!
+//! Records found at start-up, after an outage, by the backstop and by a notice all come this way.
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, stream};
+use owlpost_protocol::Topic;
+use tokio::{sync::oneshot, time::sleep};
+
+use super::{
+    Caller, Ownership,
+    placement::is_for_rescue,
+    records::{Member, OWNER_PREFIX},
+};
+use crate::store::StoreError;
+
+/// How many records are dealt with at once. It is well below the hub's limit of loads, so that a
+/// topic which a client asks for does not queue behind a dead hub's thousands.
+const PARALLEL_REVIEWS: usize = 32;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+pub(super) async fn run(ownership: &Arc<Ownership>) {
+    loop {
+        if let Err(error) = follow_one_watch(ownership).await {
+            // An outage is reported once, by `health`.
+            if ownership.metadata.check().is_ok() {
+                tracing::warn!(%error, "cannot watch the ownership records");
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+}
+
+async fn follow_one_watch(ownership: &Arc<Ownership>) -> Result<(), StoreError> {
+    let watch = ownership.metadata.watch(OWNER_PREFIX).await?;
+    // The watch ends when a member comes or goes, so this list lasts as long as it does.
+    let members = ownership.members().await?;
+    let noticed = stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)))
+        .filter_map(async |key| Topic::new(key.strip_prefix(OWNER_PREFIX)?).ok());
+    // A watch does not name the records that were deleted before it began.
+    let owned = ownership.slots.lock().all_owned().into_iter().map(|(topic, _)| topic);
+    let owned: Vec<_> = owned.collect();
+    let backstop = async {
+        let Some(interval) = ownership.environment.config.backstop_interval else {
+            return pending().await;
+        };
+        sleep(interval).await;
+        let me = &ownership.me;
+        if members.iter().any(|other| other.hub.address == me.address && other.hub != *me) {
+            tracing::error!(address = me.address, "another hub advertises this hub's address");
+        }
+    };
+    let topics = stream::iter(owned).chain(noticed).take_until(backstop);
+    topics.for_each_concurrent(PARALLEL_REVIEWS, |topic| review(ownership, &members, topic)).await;
+    Ok(())
+}
+
+async fn review(ownership: &Arc<Ownership>, members: &[Member], topic: Topic) {
+    let (me, record) = (&ownership.me, ownership.record(&topic).await);
+    let is_held = ownership.owned(&topic).is_some();
+    let needs_action = match record {
+        Ok(Some((record, _))) if is_held => record.hub != *me,
+        Ok(Some((record, _))) => {
+            record.hub.address == me.address || is_for_rescue(me, &record.hub, members)
+        }
+        Ok(None) => is_held,
+        // The next watch names it again.
+        Err(StoreError::Unavailable { .. }) => false,
+        // The error is met again, and reported, where the record is acted on.
+        Err(_) => true,
+    };
+    // An acquisition under way may be about to hold a topic whose record it has already lost.
+    if needs_action || !ownership.slots.lock().callers(&topic).is_empty() {
+        let (done, finished) = oneshot::channel();
+        ownership.route_caller(topic, Caller::Record { _done: done });
+        let _ = finished.await;
+    }
+}

@@ -1,0 +1,48 @@
+//! The cluster store's settings.
+
+use std::time::Duration;
+
+use owlpost_ledger::Quorums;
+
+/// The cluster store's settings.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ClusterConfig {
+    /// ZooKeeper's servers: `host:port`, separated by commas.
+    pub zookeeper: String,
+    /// The ZooKeeper path that the hubs of one cluster share.
+    pub root: String,
+    /// How long a hub can be silent before its topics are taken. It is its ZooKeeper session's
+    /// timeout, which the servers keep between 2 and 20 of their ticks by default.
+    pub liveness_timeout: Duration,
+    /// How new ledgers are replicated.
+    pub quorums: Quorums,
+    /// A log starts a new ledger once the current one is this large.
+    pub max_ledger_bytes: u64,
+    /// It also does once the current one is this old, unless that is empty.
+    pub max_ledger_age: Duration,
+    /// The memory for entries that are not durable yet, over all logs.
+    pub queue_bytes: usize,
+    /// The settings of the BookKeeper client.
+    pub ledgers: owlpost_ledger::Config,
+}
+
+impl ClusterConfig {
+    /// The defaults, for the cluster whose ZooKeeper is at `zookeeper`.
+    pub fn new(zookeeper: impl Into<String>) -> Self {
+        let mut ledgers = owlpost_ledger::Config::default();
+        // Shorter than a client's attempt, so that it hears the reason and not a timeout.
+        ledgers.confirm_timeout = Duration::from_secs(5);
+        ledgers.zookeeper_timeout = Duration::from_secs(5);
+        Self {
+            zookeeper: zookeeper.into(),
+            root: "/owlpost".into(),
+            liveness_timeout: Duration::from_secs(4),
+            quorums: Quorums::new(3, 3, 2).expect("they are in order"),
+            max_ledger_bytes: 256 << 20,
+            max_ledger_age: Duration::from_secs(4 * 3600),
+            queue_bytes: 64 << 20,
+            ledgers,
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! One owner's hold on a log's ledgers: changing their list, and reading from them.
+//!
+//! Two fences guard a log. Writing a higher epoch to its manifest stops the old owner from adding a
+//! ledger, and recovering the last ledger then stops it from adding an entry.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use bytes::{Buf, BufMut, Bytes};
+use owlpost_ledger::{Client, EntryId, ErrorKind, LedgerId, Reader, Writer};
+use owlpost_protocol::Topic;
+use parking_lot::Mutex;
+
+use super::{
+    Shared,
+    manifest::{MAX_LEDGERS, Manifest, Span, Tail, manifest_key},
+    orphans::Origin,
+};
+use crate::store::{
+    Entry, StoreError, Version,
+    record::{self, Record},
+};
+
+/// How many closed ledgers stay open for reading. Opening another costs a read from ZooKeeper.
+const MAX_READERS: usize = 4;
+
+/// An entry as a ledger holds it: its key, and then its content.
+pub(super) fn encode_entry(entry: Entry<'_>) -> Bytes {
+    let size: usize = entry.parts.iter().map(|part| part.len()).sum();
+    let mut bytes = Vec::with_capacity(size_of::<u64>() + size);
+    bytes.put_u64(entry.key);
+    entry.parts.iter().for_each(|part| bytes.put_slice(part));
+    bytes.into()
+}
+
+fn decode_entry(mut bytes: Bytes) -> Result<(u64, Bytes), StoreError> {
+    let key = bytes.try_get_u64().map_err(|_| StoreError::Damaged("an entry has no key".into()))?;
+    Ok((key, bytes))
+}
+
+#[derive(Default)]
+struct View {
+    manifest: Manifest,
+    /// Of the ledger being written. Only this one knows how far that is confirmed.
+    current: Option<Reader>,
+    closed: VecDeque<Reader>,
+}
+
+pub(super) struct Chain {
+    pub(super) store: Arc<Shared>,
+    pub(super) topic: Topic,
+    ledgers: Client,
+    /// The manifest's version. It is held while the manifest is changed.
+    version: tokio::sync::Mutex<Version>,
+    view: Mutex<View>,
+}
+
+impl Chain {
+    /// Writes `epoch` to the manifest, if `is_allowed` says so of the one that is there.
+    pub(super) async fn claim(
+        store: Arc<Shared>,
+        topic: &Topic,
+        epoch: u64,
+        is_allowed: impl Fn(u64) -> bool,
+    ) -> Result<Self, StoreError> {
+        let (ledgers, key) = (store.ledgers()?, manifest_key(topic));
+        loop {
+            let (found, version) = record::get::<Manifest>(&*store.metadata, &key).await?.unzip();
+            if found.as_ref().is_some_and(|manifest| !is_allowed(manifest.epoch)) {
+                return Err(StoreError::Fenced);
+            }
+            let manifest = Manifest { epoch, ..found.unwrap_or_default() };
+            let version = match store.metadata.put(&key, manifest.to_stored(), version).await {
+                Err(StoreError::Conflict) => continue,
+                version => version?.into(),
+            };
+            let view = Mutex::new(View { manifest, ..View::default() });
+            return Ok(Self { store, topic: topic.clone(), ledgers, version, view });
+        }
+    }
+
+    pub(super) fn start(&self) -> u64 {
+        self.view.lock().manifest.start
+    }
+
+    /// Fails if another owner has claimed the log.
+    pub(super) async fn check_claim(&self) -> Result<(), StoreError> {
+        let version = self.version.lock().await;
+        let stored = self.store.metadata.get(&manifest_key(&self.topic)).await?;
+        stored.filter(|stored| stored.version == *version).map(drop).ok_or(StoreError::Fenced)
+    }
+
+    /// Closes the last ledger, whoever is writing it.
+    pub(super) async fn seal(&self) -> Result<Tail, StoreError> {
+        let Some(span) = self.view.lock().manifest.spans.last().copied() else {
+            return Ok(Tail::default());
+        };
+        let reader = self.ledgers.recover(span.ledger()).await?;
+        let last_key = match reader.end().0.checked_sub(1) {
+            Some(last) => decode_entry(reader.read(EntryId(last), 0).await?.swap_remove(0))?.0,
+            None => span.key_before,
+        };
+        let end = span.first + reader.end().0;
+        self.keep(reader);
+        Ok(Tail { end, last_key })
+    }
+
+    /// Makes a ledger that [`extend`](Self::extend) can add.
+    pub(super) async fn create_ledger(&self) -> Result<Writer, StoreError> {
+        let (epoch, count) = {
+            let manifest = &self.view.lock().manifest;
+            (manifest.epoch, manifest.spans.len())
+        };
+        if count >= MAX_LEDGERS {
+            let problem = "the topic has reached its limit of ledgers";
+            return Err(StoreError::Unavailable { problem, details: format!("it has {count}") });
+        }
+        let config = &self.store.config;
+        let properties = Origin { topic: self.topic.clone(), epoch }.to_properties(&config.root);
+        Ok(self.ledgers.create_with(config.quorums, properties).await?)
+    }
+
+    /// Has the log go on in `writer`'s ledger. Nothing may be written to that before this succeeds.
+    pub(super) async fn extend(&self, tail: Tail, writer: &Writer) -> Result<(), StoreError> {
+        self.change(Some(writer.reader()), |manifest| manifest.extend(tail, writer.id())).await
+    }
+
+    pub(super) async fn trim(&self, position: u64) -> Result<(), StoreError> {
+        self.change(None, |manifest| manifest.trim(position)).await
+    }
+
+    pub(super) async fn delete(self) -> Result<(), StoreError> {
+        // A deleted ledger goes on confirming its writer's entries, unless it is fenced.
+        self.seal().await?;
+        let key = manifest_key(&self.topic);
+        self.store.metadata.delete(&key, *self.version.lock().await).await.map_err(as_fence)?;
+        let spans = std::mem::take(&mut self.view.lock().manifest.spans);
+        self.discard(spans).await;
+        Ok(())
+    }
+
+    /// Reads keys and contents from `position`, which is durable, within one ledger.
+    pub(super) async fn read(
+        &self,
+        position: u64,
+        max_bytes: usize,
+    ) -> Result<Vec<(u64, Bytes)>, StoreError> {
+        let span_at =
+            || self.view.lock().manifest.span_at(position).ok_or(StoreError::NotHeld(position));
+        let span = span_at()?;
+        let read = async {
+            self.reader(span.ledger()).await?.read(EntryId(position - span.first), max_bytes).await
+        };
+        match read.await {
+            Ok(entries) => entries.into_iter().map(decode_entry).collect(),
+            Err(error) if error.kind() == ErrorKind::NoSuchLedger => {
+                // It is damage only if neither this owner nor a later one has trimmed it.
+                span_at()?;
+                self.check_claim().await.and(Err(error.into()))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The first position before `end` whose key is at least `key`, or else `end`.
+    pub(super) async fn find(&self, key: u64, end: u64) -> Result<u64, StoreError> {
+        let mut range = self.view.lock().manifest.search_range(key, end);
+        while !range.is_empty() {
+            let middle = range.start.midpoint(range.end);
+            if self.read(middle, 0).await?[0].0 < key {
+                range.start = middle + 1;
+            } else {
+                range.end = middle;
+            }
+        }
+        Ok(range.start)
+    }
+
+    /// Stores the manifest as `edit` leaves it, and deletes the ledgers that `edit` returns.
+    async fn change(
+        &self,
+        current: Option<Reader>,
+        edit: impl FnOnce(&mut Manifest) -> Vec<Span>,
+    ) -> Result<(), StoreError> {
+        let (mut version, key) = (self.version.lock().await, manifest_key(&self.topic));
+        let mut manifest = self.view.lock().manifest.clone();
+        let dropped = edit(&mut manifest);
+        let stored = self.store.metadata.put(&key, manifest.to_stored(), Some(*version));
+        *version = stored.await.map_err(as_fence)?;
+        {
+            let mut view = self.view.lock();
+            view.manifest = manifest;
+            view.current = current.or(view.current.take());
+        }
+        drop(version);
+        self.discard(dropped).await;
+        Ok(())
+    }
+
+    /// Those that it fails to delete are orphans, and left for a later reclaim.
+    async fn discard(&self, spans: Vec<Span>) {
+        for span in spans {
+            if let Err(error) = self.ledgers.delete(span.ledger()).await {
+                return tracing::debug!(topic = ?self.topic, %error, "cannot delete a ledger");
+            }
+        }
+    }
+
+    async fn reader(&self, id: LedgerId) -> Result<Reader, owlpost_ledger::Error> {
+        let known = {
+            let view = self.view.lock();
+            view.current.iter().chain(&view.closed).find(|reader| reader.id() == id).cloned()
+        };
+        match known {
+            Some(reader) => Ok(reader),
+            None => self.ledgers.open(id).await.inspect(|reader| self.keep(reader.clone())),
+        }
+    }
+
+    fn keep(&self, reader: Reader) {
+        let closed = &mut self.view.lock().closed;
+        closed.truncate(MAX_READERS - 1);
+        closed.push_front(reader);
+    }
+}
+
+/// Only an owner with a higher epoch changes the manifest behind this one's back.
+fn as_fence(error: StoreError) -> StoreError {
+    if matches!(error, StoreError::Conflict) { StoreError::Fenced } else { error }
+}

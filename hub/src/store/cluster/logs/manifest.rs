@@ -1,0 +1,140 @@
+//! The record that says which ledgers make up a log. It does no I/O.
+
+use std::ops::Range;
+
+use owlpost_ledger::LedgerId;
+use owlpost_protocol::Topic;
+use prost::Message;
+
+use crate::store::record::Record;
+
+/// So many fit in a ZooKeeper node, with room to spare.
+pub(super) const MAX_LEDGERS: usize = 30_000;
+
+pub(super) fn manifest_key(topic: &Topic) -> String {
+    format!("logs/{topic}")
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Manifest {
+    /// The highest epoch that the log has been opened with.
+    #[prost(uint64, tag = "1")]
+    pub(super) epoch: u64,
+    /// Earlier positions have been trimmed.
+    #[prost(uint64, tag = "2")]
+    pub(super) start: u64,
+    /// In order. All but the last are closed.
+    #[prost(message, repeated, tag = "3")]
+    pub(super) spans: Vec<Span>,
+}
+
+impl Record for Manifest {
+    const NAME: &str = "a log's list of ledgers";
+}
+
+/// One ledger's place in a log. Its entry n is at position `first + n`.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(super) struct Span {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    pub(super) first: u64,
+    /// The key of the entry before it, or 0.
+    #[prost(uint64, tag = "3")]
+    pub(super) key_before: u64,
+}
+
+impl Span {
+    pub(super) fn ledger(&self) -> LedgerId {
+        LedgerId(self.id)
+    }
+}
+
+/// Where a log ends, once its last ledger is closed.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Tail {
+    pub(super) end: u64,
+    pub(super) last_key: u64,
+}
+
+impl Manifest {
+    /// Goes on in `ledger`. Returns the ledger before if that was empty, and so has been dropped.
+    pub(super) fn extend(&mut self, tail: Tail, ledger: LedgerId) -> Vec<Span> {
+        let empty = self.spans.pop_if(|last| last.first == tail.end);
+        self.spans.push(Span { id: ledger.0, first: tail.end, key_before: tail.last_key });
+        empty.into_iter().collect()
+    }
+
+    /// Returns the ledgers that hold nothing from `position` on, and so have been dropped.
+    pub(super) fn trim(&mut self, position: u64) -> Vec<Span> {
+        self.start = self.start.max(position);
+        self.spans.drain(..self.index_at(self.start)).collect()
+    }
+
+    /// The span that holds `position`, unless that is trimmed.
+    pub(super) fn span_at(&self, position: u64) -> Option<Span> {
+        self.spans.get(self.index_at(position)).copied().filter(|_| position >= self.start)
+    }
+
+    /// The positions, all in one ledger, among which the first with at least `key` is. If none of them
+    /// has it, their end does, or is the log's `end`.
+    pub(super) fn search_range(&self, key: u64, end: u64) -> Range<u64> {
+        let next = self.spans.partition_point(|span| span.key_before < key);
+        let first = next.checked_sub(1).map_or(0, |index| self.spans[index].first).max(self.start);
+        first..self.spans.get(next).map_or(end, |span| span.first).min(end).max(first)
+    }
+
+    /// Whether the log has `ledger`, made under `epoch`, or could yet be extended by it.
+    pub(super) fn may_need(&self, ledger: LedgerId, epoch: u64) -> bool {
+        let is_newest = self.spans.last().is_none_or(|last| last.ledger() < ledger);
+        (epoch >= self.epoch && is_newest) || self.spans.iter().any(|span| span.ledger() == ledger)
+    }
+
+    fn index_at(&self, position: u64) -> usize {
+        self.spans.partition_point(|span| span.first <= position).saturating_sub(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Ledgers 1, 2 and 4 start at positions 0, 10 and 20, after keys 0, 5 and 5.
+    fn manifest() -> Manifest {
+        let mut manifest = Manifest { epoch: 7, ..Manifest::default() };
+        for (ledger, end, last_key) in [(1, 0, 0), (2, 10, 5), (3, 20, 5), (4, 20, 5)] {
+            let dropped = manifest.extend(Tail { end, last_key }, LedgerId(ledger));
+            assert_eq!(dropped.len(), usize::from(ledger == 4));
+        }
+        manifest
+    }
+
+    #[test]
+    fn a_search_needs_only_one_ledger() {
+        let ranges = [0, 1, 5, 6].map(|key| manifest().search_range(key, 25));
+        assert_eq!(ranges, [0..0, 0..10, 0..10, 20..25]);
+    }
+
+    #[test]
+    fn trimming_drops_whole_ledgers_and_never_the_last() {
+        let mut manifest = manifest();
+        assert_eq!(manifest.trim(12).iter().map(Span::ledger).collect::<Vec<_>>(), [LedgerId(1)]);
+        assert_eq!((manifest.span_at(11), manifest.search_range(1, 25)), (None, 12..12));
+        manifest.trim(25);
+        assert_eq!(manifest.span_at(25).map(|span| span.ledger()), Some(LedgerId(4)));
+    }
+
+    #[test]
+    fn a_ledger_that_the_owner_may_be_about_to_add_is_no_orphan() {
+        let may_need = |ledger, epoch| manifest().may_need(LedgerId(ledger), epoch);
+        assert!(may_need(1, 3) && may_need(5, 7));
+        assert!(!may_need(3, 7) && !may_need(5, 6));
+    }
+
+    #[test]
+    fn the_longest_manifest_fits_in_a_zookeeper_node() {
+        let span = Span { id: 1 << 48, first: 1 << 48, key_before: 1 << 48 };
+        let manifest = Manifest { spans: vec![span; MAX_LEDGERS], ..manifest() };
+        assert!(manifest.to_stored().len() < 1_000_000);
+    }
+}

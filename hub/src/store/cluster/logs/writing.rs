@@ -1,0 +1,107 @@
+//! The task that moves a log's entries from its queue into one ledger after another.
+
+use std::{convert::Infallible, time::Duration};
+
+use owlpost_ledger::{EntryId, ErrorKind, Writer};
+use tokio::{sync::Notify, time::sleep};
+
+use super::log::Parts;
+use crate::store::StoreError;
+
+/// The pause before another attempt to replace a ledger that is due.
+const ROLL_RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// Why a ledger gets no more entries.
+enum Ending {
+    /// It is large or old enough, and here is the next.
+    Due(Writer),
+    Failed(owlpost_ledger::Error),
+    Closing,
+}
+
+/// Returns why the log has ended.
+pub(super) async fn write(log: &Parts, mut writer: Writer) -> Result<Infallible, StoreError> {
+    loop {
+        let ending = fill(log, &writer).await?;
+        // Boxed, or every topic's task would keep the room that rolling takes.
+        writer = Box::pin(roll(log, writer, ending)).await?;
+    }
+}
+
+async fn fill(log: &Parts, writer: &Writer) -> Result<Ending, StoreError> {
+    let (Parts { queue, chain, closing }, first) = (log, log.queue.durable_end());
+    let (config, is_large, is_started) = (&chain.store.config, Notify::new(), Notify::new());
+    let feed = async {
+        let (mut position, mut bytes) = (first, 0);
+        loop {
+            let entry = queue.get(position).await;
+            (position, bytes) = (position + 1, bytes + entry.len() as u64);
+            if let Err(error) = writer.enqueue(entry).await {
+                return Ending::Failed(error);
+            }
+            if bytes >= config.max_ledger_bytes {
+                is_large.notify_one();
+            } else if position == first + 1 {
+                is_started.notify_one();
+            }
+        }
+    };
+    let confirm = async {
+        let mut end = EntryId(0);
+        loop {
+            match writer.confirmed(end).await {
+                Ok(confirmed) => end = confirmed,
+                Err(error) => return Ok(Ending::Failed(error)),
+            }
+            queue.confirm(first + end.0)?;
+        }
+    };
+    // Writing goes on until the next ledger exists, so an outage of ZooKeeper only delays the roll.
+    let prepare = async {
+        let is_old = async { tokio::join!(sleep(config.max_ledger_age), is_started.notified()) };
+        tokio::select! { biased; () = is_large.notified() => {} _ = is_old => {} }
+        loop {
+            match Box::pin(chain.create_ledger()).await {
+                Ok(next) => return Ending::Due(next),
+                Err(error) => tracing::debug!(topic = ?chain.topic, %error, "cannot roll a ledger"),
+            }
+            sleep(ROLL_RETRY_PAUSE).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        ending = confirm => ending,
+        () = closing.cancelled() => Ok(Ending::Closing),
+        ending = feed => Ok(ending),
+        ending = prepare => Ok(ending),
+    }
+}
+
+async fn roll(log: &Parts, writer: Writer, ending: Ending) -> Result<Writer, StoreError> {
+    let Parts { queue, chain, .. } = log;
+    // If closing fails, the recovery in the next `seal` does it, here or under the next owner.
+    let next = match ending {
+        Ending::Due(next) => {
+            let _ = writer.close().await;
+            next
+        }
+        Ending::Closing => {
+            let _ = writer.close().await;
+            return Err(StoreError::Closed);
+        }
+        // AutoRecovery fences ledgers too. Only the manifest tells whether there is a new owner.
+        Ending::Failed(error)
+            if matches!(error.kind(), ErrorKind::Fenced | ErrorKind::LedgerFull) =>
+        {
+            chain.check_claim().await?;
+            tracing::info!(topic = ?chain.topic, %error, "going on in a new ledger");
+            chain.create_ledger().await?
+        }
+        Ending::Failed(error) => return Err(error.into()),
+    };
+    drop(writer);
+    let tail = chain.seal().await?;
+    chain.extend(tail, &next).await?;
+    queue.confirm(tail.end)?;
+    Ok(next)
+}

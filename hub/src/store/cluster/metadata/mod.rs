@@ -1,0 +1,173 @@
+//! The metadata seam on ZooKeeper.
+//!
+//! A key's version is the id of the transaction that last wrote it, which rises across the whole
+//! store. ZooKeeper can make a write depend only on a node's own count of changes, and that starts
+//! again when the node is deleted and made anew. So each node has one child, its *guard*, with a name
+//! that is never used twice, and every write also depends on that child.
+
+mod paths;
+mod session;
+mod watch;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::future::join_all;
+use paths::Paths;
+use session::Session;
+use watch::ZooKeeperWatch;
+use zookeeper_client as zk;
+
+use super::{ClusterConfig, Connection, no_zookeeper};
+use crate::store::{Metadata, StoreError, Version, Versioned, Watch};
+
+const PERSISTENT: zk::CreateOptions<'_> =
+    zk::CreateMode::Persistent.with_acls(zk::Acls::anyone_all());
+
+pub(super) struct ZooKeeperMetadata {
+    session: Session,
+    paths: Paths,
+    guards: AtomicU64,
+}
+
+impl ZooKeeperMetadata {
+    pub(super) fn open(config: &ClusterConfig) -> Self {
+        let paths = Paths::new(&config.root);
+        Self { session: Session::open(config, paths.members()), paths, guards: AtomicU64::new(0) }
+    }
+
+    pub(super) fn connection(&self) -> Connection<zk::Client> {
+        self.session.connection()
+    }
+
+    async fn create(
+        &self,
+        client: &zk::Client,
+        key: &str,
+        value: &[u8],
+    ) -> Result<Version, zk::Error> {
+        let node = self.paths.node(key);
+        let guard = format!("{node}/{}-{}", client.session_id(), self.guards.fetch_add(1, Relaxed));
+        let attempt = async || {
+            let mut writes = client.new_multi_writer();
+            writes.add_create(&node, &[], &PERSISTENT)?;
+            writes.add_create(&guard, &[], &PERSISTENT)?;
+            // Older servers report no transaction id for a create among several writes.
+            set_and_commit(writes, &node, value, 0).await
+        };
+        match attempt().await {
+            Err(zk::Error::NoNode) => client.mkdir(&self.paths.folder(key), &PERSISTENT).await?,
+            created => return created,
+        }
+        attempt().await
+    }
+}
+
+#[async_trait]
+impl Metadata for ZooKeeperMetadata {
+    fn check(&self) -> Result<(), StoreError> {
+        self.session.client().map(drop)
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Versioned>, StoreError> {
+        let (client, node) = (self.session.client()?, self.paths.node(key));
+        // The sync keeps a server that lags from answering with the past.
+        let (synced, read) = (client.sync(&node), client.get_data(&node));
+        match synced.await.and(read.await) {
+            Ok((value, stat)) => {
+                Ok(Some(Versioned { value: value.into(), version: version(&stat) }))
+            }
+            Err(zk::Error::NoNode) => Ok(None),
+            Err(error) => Err(no_zookeeper(error)),
+        }
+    }
+
+    async fn put(
+        &self,
+        key: &str,
+        value: Bytes,
+        expected: Option<Version>,
+    ) -> Result<Version, StoreError> {
+        let (client, node) = (self.session.client()?, self.paths.node(key));
+        let write = async {
+            let Some(expected) = expected else { return self.create(&client, key, &value).await };
+            let (guard, changes) = inspect(&client, &node, expected).await?;
+            let mut writes = client.new_multi_writer();
+            writes.add_check_version(&guard, 0)?;
+            set_and_commit(writes, &node, &value, changes).await
+        };
+        write.await.map_err(explain_write)
+    }
+
+    async fn delete(&self, key: &str, expected: Version) -> Result<(), StoreError> {
+        let (client, node) = (self.session.client()?, self.paths.node(key));
+        let delete = async {
+            let (guard, changes) = inspect(&client, &node, expected).await?;
+            let mut writes = client.new_multi_writer();
+            writes.add_delete(&guard, None)?;
+            writes.add_delete(&node, Some(changes))?;
+            Ok(writes.commit().await.map(drop)?)
+        };
+        delete.await.map_err(explain_write)
+    }
+
+    async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError> {
+        let watch = ZooKeeperWatch::start(&self.session.client()?, &self.paths, prefix).await;
+        Ok(Box::new(watch.map_err(no_zookeeper)?))
+    }
+
+    async fn announce(&self, value: Bytes) -> Result<(), StoreError> {
+        self.session.announce(Some(value)).await
+    }
+
+    async fn members(&self) -> Result<Vec<Bytes>, StoreError> {
+        let (client, folder) = (self.session.client()?, self.paths.members());
+        let (synced, names) = (client.sync(&folder), client.list_children(&folder));
+        let names = synced.await.and(names.await).map_err(no_zookeeper)?;
+        let nodes = join_all(names.iter().map(|name| client.get_data(&format!("{folder}/{name}"))));
+        let live = nodes.await.into_iter().filter(|node| !matches!(node, Err(zk::Error::NoNode)));
+        live.map(|node| Ok(node.map_err(no_zookeeper)?.0.into())).collect()
+    }
+
+    async fn leave(&self) {
+        // Should this fail, the node goes with its session.
+        let _ = self.session.announce(None).await;
+    }
+}
+
+/// The guard of a node that is at `expected`, and its count of changes.
+async fn inspect(
+    client: &zk::Client,
+    node: &str,
+    expected: Version,
+) -> Result<(String, i32), zk::Error> {
+    let (children, stat) = client.get_children(node).await?;
+    let guard =
+        children.first().filter(|_| version(&stat) == expected).ok_or(zk::Error::BadVersion)?;
+    Ok((format!("{node}/{guard}"), stat.version))
+}
+
+async fn set_and_commit(
+    mut writes: zk::MultiWriter<'_>,
+    node: &str,
+    value: &[u8],
+    changes: i32,
+) -> Result<Version, zk::Error> {
+    writes.add_set_data(node, value, Some(changes))?;
+    match writes.commit().await?.pop() {
+        Some(zk::MultiWriteResult::SetData { stat }) => Ok(version(&stat)),
+        other => Err(zk::Error::UnexpectedError(format!("a write was answered with {other:?}"))),
+    }
+}
+
+fn version(stat: &zk::Stat) -> Version {
+    stat.mzxid as Version
+}
+
+fn explain_write(error: zk::Error) -> StoreError {
+    match error {
+        zk::Error::NodeExists | zk::Error::NoNode | zk::Error::BadVersion => StoreError::Conflict,
+        error => no_zookeeper(error),
+    }
+}

@@ -1,0 +1,62 @@
+//! Reads old messages from a topic's log, for clients that are behind the cache.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use owlpost_protocol::{Batch, MessageId};
+use parking_lot::Mutex;
+
+use super::{READ_BYTES, entry};
+use crate::store::{Log, StoreError};
+
+/// About as many clients can catch up on one topic without searching for each read.
+const MAX_BOOKMARKS: usize = 64;
+
+pub(super) struct History {
+    log: Arc<dyn Log>,
+    /// Where recent reads ended: the next message, and a position with no batch between it and that
+    /// message. A search in ledgers takes many round trips.
+    bookmarks: Mutex<VecDeque<(MessageId, u64)>>,
+}
+
+impl History {
+    pub(super) fn new(log: Arc<dyn Log>) -> Self {
+        Self { log, bookmarks: Mutex::default() }
+    }
+
+    /// Reads batches from the one that holds message `id`.
+    pub(super) async fn read(&self, id: MessageId) -> Result<Vec<Batch>, StoreError> {
+        if let Some(position) = self.take_bookmark(id)
+            && let Ok(Some(batches)) = self.read_at(position, id).await
+        {
+            return Ok(batches);
+        }
+        let batches = self.read_at(self.log.find(id).await?, id).await?;
+        batches
+            .ok_or_else(|| StoreError::Damaged(format!("message {id} is not where the index says")))
+    }
+
+    /// `None` unless the first batch that is read holds message `id`.
+    async fn read_at(
+        &self,
+        position: u64,
+        id: MessageId,
+    ) -> Result<Option<Vec<Batch>>, StoreError> {
+        let entries = self.log.read(position, READ_BYTES).await?;
+        let end = position + entries.len() as u64;
+        let batches =
+            entries.into_iter().filter_map(|bytes| entry::decode_batch(bytes).transpose());
+        let batches = batches.collect::<Result<Vec<_>, _>>()?;
+        let (Some(first), Some(last)) = (batches.first(), batches.last()) else { return Ok(None) };
+
+        let mut bookmarks = self.bookmarks.lock();
+        bookmarks.truncate(MAX_BOOKMARKS - 1);
+        bookmarks.push_front((last.end_id(), end));
+        Ok((first.first_id..first.end_id()).contains(&id).then_some(batches))
+    }
+
+    fn take_bookmark(&self, id: MessageId) -> Option<u64> {
+        let mut bookmarks = self.bookmarks.lock();
+        let index = bookmarks.iter().position(|(next, _)| *next == id)?;
+        bookmarks.remove(index).map(|(_, position)| position)
+    }
+}

@@ -1,0 +1,68 @@
+//! A whole cluster of real processes.
+
+use std::{sync::Arc, time::Duration};
+
+use owlpost::Client;
+use owlpost_hub::store::{
+    Metadata,
+    cluster::{ClusterConfig, ClusterStore},
+};
+
+use crate::{LocalCluster, Owlpost, Server, eventually, soon};
+
+/// Which of `hubs` the topic's ownership record names, in whatever phase.
+pub async fn recorded_owner(metadata: &dyn Metadata, topic: &str, hubs: &[&str]) -> Option<usize> {
+    let key = format!("owners/{topic}");
+    let record = eventually(async || metadata.get(&key).await.ok()).await?.value;
+    let is_named = |hub: &&str| record.windows(hub.len()).any(|bytes| bytes == hub.as_bytes());
+    Some(hubs.iter().position(is_named).expect("the record names one of the hubs"))
+}
+
+/// Three hubs and two proxies, on ZooKeeper and three bookies.
+#[derive(Debug)]
+pub struct Deployment {
+    /// Each has all the hubs as its seeds.
+    pub proxies: Vec<Server>,
+    /// The hubs.
+    pub hubs: Vec<Server>,
+    observer: ClusterStore,
+    /// ZooKeeper and the bookies.
+    pub storage: LocalCluster,
+}
+
+impl Deployment {
+    /// Starts everything, with `hub_args` for each hub.
+    pub async fn start(owlpost: &Owlpost, hub_args: &[&str]) -> Self {
+        let storage = LocalCluster::up(3, &[]).await;
+        let (mut hubs, mut proxies) = (Vec::new(), Vec::new());
+        for _ in 0..3 {
+            hubs.push(owlpost.hub(storage.zookeeper(), hub_args).await);
+        }
+        let seeds = hubs.iter().map(Server::address).collect::<Vec<_>>().join(",");
+        for _ in 0..2 {
+            proxies.push(owlpost.proxy(&seeds).await);
+        }
+        let observer = ClusterStore::open(ClusterConfig::new(storage.zookeeper()));
+        soon(observer.connected()).await.expect("the settings are the defaults");
+        Self { proxies, hubs, observer, storage }
+    }
+
+    /// A client of each proxy, patient enough to sit out any fault.
+    pub fn clients(&self) -> [Client; 2] {
+        [0, 1].map(|proxy| {
+            let builder = Client::builder(self.proxies[proxy].address());
+            builder.deadline(Duration::from_secs(80)).build().expect("a valid address")
+        })
+    }
+
+    /// A session of the test's own with the hubs' metadata.
+    pub fn metadata(&self) -> Arc<dyn Metadata> {
+        self.observer.metadata()
+    }
+
+    /// The hub that the topic's record names, in whatever phase.
+    pub async fn owner(&self, topic: &str) -> Option<usize> {
+        let hubs: Vec<_> = self.hubs.iter().map(Server::address).collect();
+        recorded_owner(&*self.metadata(), topic, &hubs).await
+    }
+}

@@ -1,0 +1,145 @@
+//! A [`Simulation`] whose hubs fail one by one, and keep their logs on simulated bookies.
+
+use std::{collections::BTreeSet, ops::Deref, sync::Arc, time::Duration};
+
+use owlpost_hub::{
+    Hub, HubConfig,
+    store::{
+        Metadata,
+        cluster::{ClusterConfig, logs_on},
+        embedded::EmbeddedStore,
+    },
+};
+use owlpost_ledger::simulation::{Cluster, Fate};
+use owlpost_server::Readiness;
+use parking_lot::Mutex;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::{Simulation, session::Session};
+use crate::recorded_owner;
+
+struct RunningHub {
+    session: Arc<Session>,
+    /// Its number among the bookies' clients.
+    client: usize,
+    readiness: Arc<dyn Readiness>,
+    shutdown: CancellationToken,
+    task: AbortOnDropHandle<()>,
+}
+
+/// Three hubs, three bookies and a proxy. Hubs are named by their index in [`Simulation::HUBS`].
+pub struct SimulatedCluster {
+    world: Simulation,
+    /// The bookies. Their script is taken.
+    pub bookies: Cluster,
+    /// The settings that a hub's store gets when the hub starts.
+    pub config: ClusterConfig,
+    /// Stands in for ZooKeeper.
+    metadata: EmbeddedStore,
+    hubs: [Option<RunningHub>; 3],
+    clients: usize,
+    silenced_clients: Arc<Mutex<BTreeSet<usize>>>,
+}
+
+impl Deref for SimulatedCluster {
+    type Target = Simulation;
+
+    fn deref(&self) -> &Simulation {
+        &self.world
+    }
+}
+
+impl SimulatedCluster {
+    /// Starts everything, with each hub's settings changed by `configure`. The backstop is off, and
+    /// ledgers are small.
+    pub async fn start(seed: u64, configure: fn(&mut HubConfig)) -> Self {
+        let (world, bookies) = (Simulation::without_hubs(seed, configure), Cluster::new(3, seed));
+        let silenced_clients = Arc::<Mutex<BTreeSet<usize>>>::default();
+        let (silenced, random) = (silenced_clients.clone(), world.random.clone());
+        bookies.set_script(move |event| {
+            let delay = || Duration::from_millis(random.next_u64() % 3);
+            let is_lost = silenced.lock().contains(&event.client);
+            if is_lost { Fate::RequestLost } else { Fate::Delayed(delay(), delay()) }
+        });
+        let mut config = ClusterConfig::new("");
+        config.max_ledger_bytes = 8 << 10;
+        let (metadata, hubs) = (world.open_store().await, Default::default());
+        let mut cluster =
+            Self { world, bookies, config, metadata, hubs, clients: 0, silenced_clients };
+        for hub in 0..Simulation::HUBS.len() {
+            cluster.start_hub(hub).await;
+        }
+        cluster
+    }
+
+    /// A client of the bookies that belongs to no hub.
+    pub fn ledger_client(&mut self) -> owlpost_ledger::Client {
+        self.clients += 1;
+        self.bookies.client(self.config.ledgers.clone())
+    }
+
+    /// Starts a hub that is not running.
+    pub async fn start_hub(&mut self, hub: usize) {
+        let (address, client) = (Simulation::HUBS[hub], self.clients);
+        let session = Session::new(self.metadata.metadata(), self.random.clone());
+        let logs = logs_on(self.ledger_client(), session.clone(), self.config.clone());
+        let mut config = self.hub_config(address);
+        config.backstop_interval = None;
+        let joined = Hub::join(config, self.faults.wrap(logs), session.clone()).await;
+        let (joined, shutdown) = (joined.expect("the hub joins"), CancellationToken::new());
+        let readiness = joined.readiness();
+        let task = tokio::spawn(joined.serve(self.network.listen(address), shutdown.clone()));
+        let task = AbortOnDropHandle::new(task);
+        self.hubs[hub] = Some(RunningHub { session, client, readiness, shutdown, task });
+    }
+
+    /// `kill -9`.
+    pub fn crash(&mut self, hub: usize) {
+        self.cut_from_zookeeper(hub);
+        self.set_cut_from_bookies(hub, true);
+        self.hubs[hub] = None;
+    }
+
+    /// SIGTERM, and the wait for the exit.
+    pub async fn terminate(&mut self, hub: usize) {
+        let running = self.hubs[hub].take().expect("the hub is running");
+        running.shutdown.cancel();
+        running.task.await.expect("the hub ends well");
+    }
+
+    /// Cuts a hub off from the metadata store, and from nothing else.
+    pub fn cut_from_zookeeper(&self, hub: usize) {
+        self.running(hub).session.cut(self.config.liveness_timeout);
+    }
+
+    /// Ends [`cut_from_zookeeper`](Self::cut_from_zookeeper).
+    pub async fn mend_zookeeper(&self, hub: usize) {
+        self.running(hub).session.mend().await;
+    }
+
+    /// Has all of a hub's requests to the bookies and about their ledgers get lost, or ends that.
+    pub fn set_cut_from_bookies(&self, hub: usize, is_cut: bool) {
+        let (mut silenced, client) = (self.silenced_clients.lock(), self.running(hub).client);
+        silenced.retain(|other| *other != client);
+        silenced.extend(is_cut.then_some(client));
+    }
+
+    /// What the hub's `/readyz` would say.
+    pub async fn readiness(&self, hub: usize) -> Result<(), String> {
+        self.running(hub).readiness.check().await
+    }
+
+    /// A session of the test's own with the metadata store.
+    pub fn metadata(&self) -> Arc<dyn Metadata> {
+        self.metadata.metadata()
+    }
+
+    /// The hub that the topic's record names, in whatever phase.
+    pub async fn owner(&self, topic: &str) -> Option<usize> {
+        recorded_owner(&*self.metadata(), topic, &Simulation::HUBS).await
+    }
+
+    fn running(&self, hub: usize) -> &RunningHub {
+        self.hubs[hub].as_ref().expect("the hub is running")
+    }
+}

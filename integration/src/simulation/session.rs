@@ -1,0 +1,127 @@
+//! A metadata session that behaves as ZooKeeper's does: it takes time, and can be cut off.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use owlpost::Random;
+use owlpost_hub::store::{Metadata, StoreError, Version, Versioned, Watch};
+use parking_lot::Mutex;
+use tokio::{sync::watch, time::sleep};
+
+pub(super) struct Session {
+    inner: Arc<dyn Metadata>,
+    random: Arc<dyn Random>,
+    is_cut: watch::Sender<bool>,
+    announcement: Mutex<Option<Bytes>>,
+}
+
+impl Session {
+    pub(super) fn new(inner: Arc<dyn Metadata>, random: Arc<dyn Random>) -> Arc<Self> {
+        Arc::new(Self {
+            inner,
+            random,
+            is_cut: watch::Sender::new(false),
+            announcement: Mutex::default(),
+        })
+    }
+
+    /// Unless it is mended within `liveness_timeout`, its hub stops being a member.
+    pub(super) fn cut(self: &Arc<Self>, liveness_timeout: Duration) {
+        self.is_cut.send_replace(true);
+        let (session, mut mended) = (self.clone(), self.is_cut.subscribe());
+        tokio::spawn(async move {
+            if tokio::time::timeout(liveness_timeout, mended.changed()).await.is_err() {
+                session.inner.leave().await;
+            }
+        });
+    }
+
+    pub(super) async fn mend(&self) {
+        self.is_cut.send_replace(false);
+        let announcement = self.announcement.lock().clone();
+        if let Some(value) = announcement {
+            self.inner.announce(value).await.expect("the store is open");
+        }
+    }
+
+    /// A cut can fall before the request or after it.
+    async fn ask<T>(
+        &self,
+        request: impl Future<Output = Result<T, StoreError>>,
+    ) -> Result<T, StoreError> {
+        let travel = async || {
+            self.check()?;
+            sleep(Duration::from_millis(self.random.next_u64() % 3)).await;
+            self.check()
+        };
+        travel().await?;
+        let result = request.await;
+        travel().await.and(result)
+    }
+}
+
+#[async_trait]
+impl Metadata for Session {
+    fn check(&self) -> Result<(), StoreError> {
+        let problem = "the hub cannot reach ZooKeeper";
+        if *self.is_cut.borrow() {
+            return Err(StoreError::Unavailable { problem, details: "it is cut off".into() });
+        }
+        Ok(())
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Versioned>, StoreError> {
+        self.ask(self.inner.get(key)).await
+    }
+
+    async fn put(
+        &self,
+        key: &str,
+        value: Bytes,
+        expected: Option<Version>,
+    ) -> Result<Version, StoreError> {
+        self.ask(self.inner.put(key, value, expected)).await
+    }
+
+    async fn delete(&self, key: &str, expected: Version) -> Result<(), StoreError> {
+        self.ask(self.inner.delete(key, expected)).await
+    }
+
+    async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError> {
+        let cut = self.is_cut.subscribe();
+        Ok(Box::new(SessionWatch { inner: self.ask(self.inner.watch(prefix)).await?, cut }))
+    }
+
+    async fn announce(&self, value: Bytes) -> Result<(), StoreError> {
+        *self.announcement.lock() = Some(value.clone());
+        self.ask(self.inner.announce(value)).await
+    }
+
+    async fn members(&self) -> Result<Vec<Bytes>, StoreError> {
+        self.ask(self.inner.members()).await
+    }
+
+    async fn leave(&self) {
+        *self.announcement.lock() = None;
+        if self.check().is_ok() {
+            self.inner.leave().await;
+        }
+    }
+}
+
+struct SessionWatch {
+    inner: Box<dyn Watch>,
+    cut: watch::Receiver<bool>,
+}
+
+#[async_trait]
+impl Watch for SessionWatch {
+    async fn next(&mut self) -> Option<String> {
+        tokio::select! {
+            biased;
+            _ = self.cut.changed() => None,
+            key = self.inner.next() => key,
+        }
+    }
+}

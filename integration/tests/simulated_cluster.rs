@@ -1,0 +1,349 @@
+//! Hubs on simulated bookies, through the outages of a cluster. The backstop is off throughout.
+
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
+
+use futures_util::future::{join_all, try_join_all};
+use owlpost::{Client, ErrorKind, Mode};
+use owlpost_hub::store::cluster::logs_on;
+use owlpost_integration::{SimulatedCluster, Simulation, Traffic, eventually, soon};
+use owlpost_ledger::{
+    State,
+    simulation::{Action, Fate},
+};
+use tokio::time::{Instant, sleep};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn patient_clients(world: &SimulatedCluster) -> [Client; 2] {
+    [(); 2].map(|()| world.builder(Simulation::PROXY).deadline(80 * SECOND).build().unwrap())
+}
+
+fn client_of(world: &SimulatedCluster, hub: usize, deadline: Duration) -> Client {
+    world.builder(Simulation::HUBS[hub]).deadline(deadline).build().unwrap()
+}
+
+fn seeds(default: u64) -> impl Iterator<Item = u64> {
+    let count = std::env::var("CLUSTER_SEEDS").map_or(default, |count| count.parse().unwrap());
+    (0..count).inspect(|seed| println!("seed {seed}"))
+}
+
+#[tokio::test(start_paused = true)]
+async fn losing_the_owner_costs_a_pause_and_nothing_else() {
+    for seed in seeds(3) {
+        let mut world = SimulatedCluster::start(seed, |_| {}).await;
+        let mut traffic = Traffic::start(&patient_clients(&world), "t").await;
+        sleep(Duration::from_millis(world.random.next_u64() % 200)).await;
+
+        let owner = world.owner("t").await.unwrap();
+        world.terminate(owner).await;
+        traffic.flows().await;
+        assert!(traffic.take_longest_pause() < SECOND);
+        world.start_hub(owner).await;
+
+        world.crash(world.owner("t").await.unwrap());
+        world.bookies.stop(&world.bookies.bookies()[seed as usize % 3]);
+        traffic.flows().await;
+        assert!(traffic.take_longest_pause() < world.config.liveness_timeout + SECOND);
+        assert_eq!(traffic.interruptions(), 2);
+        traffic.finish().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_reboot_outage_leaves_no_loop_and_no_record() {
+    for seed in seeds(5) {
+        let mut world = SimulatedCluster::start(seed, |_| {}).await;
+        let (client, topics) = (world.client(), ["a", "b", "c", "d", "e", "f"]);
+        try_join_all(topics.map(|topic| client.publish(topic, "before"))).await.unwrap();
+        let mut traffic = Traffic::start(&patient_clients(&world), "busy").await;
+        let victim = world.owner(topics[0]).await.unwrap();
+        let mut orphans = vec!["new"];
+        for topic in topics {
+            orphans.extend((world.owner(topic).await == Some(victim)).then_some(topic));
+        }
+
+        world.crash(victim);
+        let bookies = world.bookies.bookies();
+        bookies[..2].iter().for_each(|bookie| world.bookies.stop(bookie));
+        sleep(world.config.liveness_timeout).await;
+        let survivors = (0..3).filter(|hub| *hub != victim);
+        let clients: Vec<_> = survivors.map(|hub| client_of(&world, hub, SECOND)).collect();
+        let hammer = clients.iter().flat_map(|client| {
+            orphans.iter().map(async |topic| {
+                for _ in 0..5 {
+                    let error = client.read(*topic).await.unwrap_err();
+                    assert_eq!(error.message(), "the hub cannot reach enough bookies");
+                }
+            })
+        });
+        join_all(hammer).await;
+        for topic in &orphans {
+            assert_eq!(world.owner(topic).await, None, "{topic}");
+        }
+
+        world.start_hub(victim).await;
+        sleep(Duration::from_millis(world.random.next_u64() % 2_000)).await;
+        bookies[..2].iter().for_each(|bookie| world.bookies.start(bookie));
+        traffic.flows().await;
+        traffic.finish().await;
+        for hub in 0..3 {
+            // Too short a deadline to sit out a loop.
+            let client = client_of(&world, hub, SECOND / 2);
+            for topic in topics {
+                let mut reader = client.read(topic).await.unwrap();
+                assert_eq!(reader.recv().await.unwrap().payload(), "before");
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn random_faults_lose_no_receipt() {
+    for seed in seeds(6) {
+        let mut world = SimulatedCluster::start(seed, |_| {}).await;
+        let (mut traffic, outsider) =
+            (Traffic::start(&patient_clients(&world), "t").await, world.ledger_client());
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..4 {
+            sleep(Duration::from_millis(random.u64(..300))).await;
+            let hub = world.owner("t").await.unwrap_or(0);
+            let bookie = world.bookies.bookies().swap_remove(random.usize(..3));
+            let outage = Duration::from_millis([30, 3_000, 12_000][random.usize(..3)]);
+            if random.bool() {
+                world.bookies.stop(&bookie);
+            }
+            match random.usize(..4) {
+                0 => {
+                    world.crash(hub);
+                    sleep(outage).await;
+                    world.start_hub(hub).await;
+                }
+                1 => {
+                    world.cut_from_zookeeper(hub);
+                    sleep(outage.min(5 * SECOND)).await;
+                    world.mend_zookeeper(hub).await;
+                }
+                2 => {
+                    world.set_cut_from_bookies(hub, true);
+                    sleep(outage).await;
+                    world.set_cut_from_bookies(hub, false);
+                }
+                _ => drop(outsider.recover(*world.bookies.ledgers().last().unwrap()).await),
+            }
+            world.bookies.start(&bookie);
+        }
+        traffic.flows().await;
+        traffic.finish().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn topics_are_taken_over_and_handed_over_with_no_client_asking() {
+    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    let (client, topics) = (world.client(), (0..30).map(|n| n.to_string()).collect::<Vec<_>>());
+    try_join_all(topics.iter().map(|topic| client.publish(topic, ""))).await.unwrap();
+    let loads = async |world: &SimulatedCluster| {
+        let owners = join_all(topics.iter().map(|topic| world.owner(topic))).await;
+        [0, 1, 2].map(|hub| owners.iter().filter(|owner| **owner == Some(hub)).count())
+    };
+    assert_eq!(loads(&world).await, [10, 10, 10]);
+
+    world.crash(0);
+    sleep(world.config.liveness_timeout + SECOND).await;
+    assert_eq!((loads(&world).await, world.faults.opens.load(SeqCst)), ([0, 15, 15], 40));
+    world.terminate(1).await;
+    sleep(SECOND).await;
+    assert_eq!((loads(&world).await, world.faults.opens.load(SeqCst)), ([0, 0, 30], 55));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hub_that_restarts_acts_at_once_on_every_record_that_names_it() {
+    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    world.terminate(2).await;
+    let client = client_of(&world, 0, SECOND);
+    for topic in ["a", "owned", "b"] {
+        client.publish(topic, "").await.unwrap();
+    }
+    world.crash(1);
+    client.read("assigning").await.unwrap_err();
+    assert_eq!((world.owner("owned").await, world.owner("assigning").await), (Some(1), Some(1)));
+
+    // Its earlier run is still a member, so no other hub helps.
+    world.start_hub(1).await;
+    sleep(SECOND / 5).await;
+    assert_eq!((world.owner("owned").await, world.faults.opens.load(SeqCst)), (None, 4));
+    client.read("assigning").await.unwrap();
+    assert_eq!(world.faults.opens.load(SeqCst), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hub_that_was_replaced_unawares_gives_no_stale_answer_and_rejoins() {
+    let world = SimulatedCluster::start(1, |_| {}).await;
+    let stale = client_of(&world, 0, 30 * SECOND);
+    let mut subscription = stale.subscribe("followed", "s").await.unwrap();
+    let mut quiet = (0..).map(|n| format!("quiet {n}"));
+    let quiet = loop {
+        let topic = quiet.next().unwrap();
+        stale.publish(&topic, "").await.unwrap();
+        if world.owner(&topic).await == Some(0) {
+            break topic;
+        }
+    };
+    assert_eq!(world.owner("followed").await, Some(0));
+
+    world.cut_from_zookeeper(0);
+    assert_eq!(world.readiness(0).await.unwrap_err(), "the hub cannot reach ZooKeeper");
+    stale.publish("followed", "served meanwhile").await.unwrap();
+    assert_eq!(subscription.recv().await.unwrap().id(), 1);
+    subscription.flush().await.unwrap();
+    sleep(world.config.liveness_timeout + 3 * SECOND).await;
+
+    let fresh = client_of(&world, 1, 30 * SECOND);
+    fresh.subscribe(&quiet, "made since").await.unwrap().close().await.unwrap();
+    let hasty = client_of(&world, 0, SECOND);
+    let refusal = hasty.subscribe(&quiet, "made since").mode(Mode::Attach).await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Unavailable);
+    fresh.subscribe("followed", "s").mode(Mode::Admin).await.unwrap().close().await.unwrap();
+    assert_eq!(hasty.read("followed").await.unwrap_err().kind(), ErrorKind::Unavailable);
+
+    world.mend_zookeeper(0).await;
+    world.readiness(0).await.unwrap();
+    fresh.publish("followed", "").await.unwrap();
+    while soon(subscription.recv()).await.unwrap().id() < 2 {}
+    stale.publish("another", "").await.unwrap();
+    assert_eq!(world.owner("another").await, Some(0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_owner_lets_go_when_it_sees_that_its_record_is_gone() {
+    let world = SimulatedCluster::start(1, |_| {}).await;
+    let mut subscription =
+        world.client().subscribe("t", "s").mode(Mode::CreateOrAttachOrKill).await.unwrap();
+    let metadata = world.metadata();
+    metadata
+        .delete("owners/t", metadata.get("owners/t").await.unwrap().unwrap().version)
+        .await
+        .unwrap();
+    assert!(matches!(soon(subscription.recv()).await, Err(owlpost::Break::Interrupted(_))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hub_that_cannot_reach_the_bookies_loses_its_topics_and_gets_no_more() {
+    let world = SimulatedCluster::start(1, |_| {}).await;
+    let client = client_of(&world, 0, 30 * SECOND);
+    client.publish("t", "").await.unwrap();
+    world.set_cut_from_bookies(0, true);
+    for topic in ["t", "u", "v", "w"] {
+        client.publish(topic, "").await.unwrap();
+        assert_ne!(world.owner(topic).await, Some(0));
+    }
+    assert_eq!(world.readiness(0).await.unwrap_err(), "the hub cannot reach enough bookies");
+}
+
+#[tokio::test(start_paused = true)]
+async fn ledgers_roll_by_size_by_age_and_when_fenced_and_the_subscriber_sees_none_of_it() {
+    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    let (client, outsider) = (world.client(), world.ledger_client());
+    let mut subscription =
+        client.subscribe("t", "s").mode(Mode::CreateOrAttachOrKill).await.unwrap();
+    let mut relay = async |bytes| {
+        let id = client.publish("t", vec![0; bytes]).await.unwrap().id();
+        assert_eq!(subscription.recv().await.unwrap().id(), id);
+        sleep(SECOND).await;
+        world.bookies.ledgers().len()
+    };
+    assert_eq!(relay(1).await, 1);
+    assert_eq!(relay(world.config.max_ledger_bytes as usize).await, 2);
+    assert_eq!(relay(1).await, 2);
+    outsider.recover(world.bookies.ledgers()[1]).await.unwrap();
+    assert_eq!(relay(1).await, 3);
+    assert_eq!(world.faults.opens.load(SeqCst), 1);
+
+    world.config.max_ledger_age = 10 * SECOND;
+    let owner = world.owner("t").await.unwrap();
+    for hub in (0..3).filter(|hub| *hub != owner).chain([owner]) {
+        world.terminate(hub).await;
+        world.start_hub(hub).await;
+    }
+    client.publish("t", "").await.unwrap();
+    let young = *world.bookies.ledgers().last().unwrap();
+    sleep(35 * SECOND).await;
+    assert_ne!(world.bookies.metadata(young).state, State::Open);
+    assert_eq!(world.bookies.ledgers().len(), 5, "an empty ledger is not rolled");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_topic_is_unloaded_and_comes_back_whole() {
+    let world = SimulatedCluster::start(1, |config| config.idle_timeout = 5 * SECOND).await;
+    let client = world.client();
+    let _attached = client.subscribe("followed", "s").await.unwrap();
+    client.publish("idle", "before").await.unwrap();
+    let start = Instant::now();
+    eventually(async || world.owner("idle").await.is_none().then_some(())).await;
+    assert!((5 * SECOND..11 * SECOND).contains(&start.elapsed()));
+
+    sleep(20 * SECOND).await;
+    assert_eq!(client.publish("idle", "after").await.unwrap().id(), 2);
+    assert_eq!(world.faults.opens.load(SeqCst), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_owner_reads_no_more_for_a_longer_history() {
+    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    let client = patient_clients(&world)[0].clone();
+    let reads = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let counter = reads.clone();
+    world.bookies.set_script(move |event| {
+        counter.fetch_add(matches!(event.action, Action::Read(_)).into(), SeqCst);
+        Fate::Prompt
+    });
+    for _ in 0..100 {
+        client.publish("t", vec![0; 512 << 10]).await.unwrap();
+    }
+    let (before, owner) = (reads.load(SeqCst), world.owner("t").await.unwrap());
+    world.terminate(owner).await;
+    assert_eq!(client.publish("t", "").await.unwrap().id(), 101);
+    assert!(reads.load(SeqCst) - before < 20, "{} reads", reads.load(SeqCst) - before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_snapshot_larger_than_a_bookies_frame_survives_a_failover() {
+    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    let client = patient_clients(&world)[0].clone();
+    let padding = vec![7; 15 << 10];
+    for subscriber in 0..400 {
+        let subscribe = client.subscribe("t", subscriber.to_string()).option("padding", &padding);
+        subscribe.await.unwrap().close().await.unwrap();
+    }
+    // Enough to make the next snapshot due.
+    for _ in 0..20 {
+        client.publish("t", vec![0; 1 << 20]).await.unwrap();
+    }
+    world.crash(world.owner("t").await.unwrap());
+    let mut subscription = client.subscribe("t", "399").mode(Mode::Attach).await.unwrap();
+    assert_eq!(subscription.preferences().options["padding"], padding);
+    for id in 1..=20 {
+        assert_eq!(subscription.recv().await.unwrap().id(), id);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn reclaiming_deletes_the_ledgers_that_failures_have_orphaned_and_no_others() {
+    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    let (client, outsider) = (patient_clients(&world)[0].clone(), world.ledger_client());
+    let foreign = outsider.create(world.config.quorums).await.unwrap().id();
+    client.publish("t", "").await.unwrap();
+    // The owner makes its next ledger, and then cannot add it to the manifest.
+    let owner = world.owner("t").await.unwrap();
+    world.cut_from_zookeeper(owner);
+    client.publish("t", vec![0; world.config.max_ledger_bytes as usize]).await.unwrap();
+    sleep(SECOND).await;
+    world.mend_zookeeper(owner).await;
+    client.publish("t", "").await.unwrap();
+
+    let [_, first, _orphan, last] = world.bookies.ledgers()[..] else {
+        panic!("no orphan was made")
+    };
+    logs_on(outsider, world.metadata(), world.config.clone()).reclaim().await.unwrap();
+    assert_eq!(world.bookies.ledgers(), [foreign, first, last]);
+}
