@@ -35,20 +35,21 @@ impl Hub {
         self.ownership.clone()
     }
 
-    /// Serves clients until `shutdown`. It then answers what it had accepted, stores every cursor,
-    /// and hands its topics to the other hubs.
+    /// Serves clients until `shutdown`. It then hands its topics to the other hubs, each with its
+    /// cursors stored and its requests answered, and only after that closes its connections.
     pub async fn serve(self, listener: impl Listener, shutdown: CancellationToken) {
-        let Self { ownership, server } = self;
+        let (Self { ownership, server }, handed_over) = (self, CancellationToken::new());
         let _stop_if_dropped = ownership.stop_on_drop();
-        let clients = owlpost_server::serve(listener, server, shutdown.clone(), |channel| {
+        let clients = owlpost_server::serve(listener, server, handed_over.clone(), |channel| {
             HubSession::new(ownership.clone(), channel.id())
         });
-        // The topics do not wait for the connections, which a client can hold open for a while.
-        let topics = async {
-            shutdown.run_until_cancelled(ownership.attend()).await;
-            ownership.leave().await;
+        let stop = async {
+            shutdown.cancelled().await;
+            ownership.hand_over().await;
+            handed_over.cancel();
         };
-        tokio::join!(clients, topics);
+        tokio::join!(clients, stop, handed_over.run_until_cancelled(ownership.attend()));
+        ownership.leave().await;
     }
 }
 

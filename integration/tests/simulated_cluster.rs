@@ -1,9 +1,15 @@
 //! Hubs on simulated bookies, through the outages of a cluster. The backstop is off throughout.
 
-use std::{sync::atomic::Ordering::SeqCst, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use futures_util::future::{join_all, try_join_all};
-use owlpost::{Client, ErrorKind, Mode};
+use owlpost::{Break, Client, ErrorKind, Mode};
 use owlpost_hub::store::cluster::logs_on;
 use owlpost_integration::{SimulatedCluster, Simulation, Traffic, eventually, soon};
 use owlpost_ledger::{
@@ -37,7 +43,7 @@ async fn losing_the_owner_costs_a_pause_and_nothing_else() {
         let owner = world.owner("t").await.unwrap();
         world.terminate(owner).await;
         traffic.flows().await;
-        assert!(traffic.take_longest_pause() < SECOND);
+        assert!(traffic.take_longest_pause() < SECOND / 4);
         world.start_hub(owner).await;
 
         world.crash(world.owner("t").await.unwrap());
@@ -215,16 +221,43 @@ async fn a_hub_that_was_replaced_unawares_gives_no_stale_answer_and_rejoins() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_owner_lets_go_when_it_sees_that_its_record_is_gone() {
+async fn an_owner_lets_go_when_its_record_is_deleted_or_even_given_back_to_it() {
     let world = SimulatedCluster::start(1, |_| {}).await;
+    let (client, metadata) = (world.client(), world.metadata());
     let mut subscription =
-        world.client().subscribe("t", "s").mode(Mode::CreateOrAttachOrKill).await.unwrap();
-    let metadata = world.metadata();
-    metadata
-        .delete("owners/t", metadata.get("owners/t").await.unwrap().unwrap().version)
-        .await
-        .unwrap();
-    assert!(matches!(soon(subscription.recv()).await, Err(owlpost::Break::Interrupted(_))));
+        client.subscribe("t", "s").mode(Mode::CreateOrAttachOrKill).await.unwrap();
+    for is_given_back in [false, true] {
+        sleep(SECOND).await;
+        let record = metadata.get("owners/t").await.unwrap().unwrap();
+        if is_given_back {
+            metadata.put("owners/t", record.value, Some(record.version)).await.unwrap();
+        } else {
+            metadata.delete("owners/t", record.version).await.unwrap();
+        }
+        let Err(Break::Interrupted(resume)) = soon(subscription.recv()).await else {
+            panic!("not told")
+        };
+        resume.reattach();
+        client.publish("t", "").await.unwrap();
+        soon(subscription.recv()).await.unwrap().ack();
+        subscription.flush().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_topic_does_not_wait_for_the_handover_of_a_thousand_others() {
+    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    world.terminate(1).await;
+    world.terminate(2).await;
+    let clients = patient_clients(&world);
+    try_join_all((0..1000).map(|n| clients[0].publish(n.to_string(), ""))).await.unwrap();
+    let mut traffic = Traffic::start(&clients, "busy").await;
+    world.start_hub(1).await;
+    traffic.take_longest_pause();
+    world.terminate(0).await;
+    traffic.flows().await;
+    assert!(traffic.take_longest_pause() < SECOND / 4);
+    traffic.finish().await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -265,11 +298,12 @@ async fn ledgers_roll_by_size_by_age_and_when_fenced_and_the_subscriber_sees_non
         world.terminate(hub).await;
         world.start_hub(hub).await;
     }
+    let before = world.bookies.ledgers().len();
     client.publish("t", "").await.unwrap();
     let young = *world.bookies.ledgers().last().unwrap();
     sleep(35 * SECOND).await;
     assert_ne!(world.bookies.metadata(young).state, State::Open);
-    assert_eq!(world.bookies.ledgers().len(), 5, "an empty ledger is not rolled");
+    assert_eq!(world.bookies.ledgers().len(), before + 2, "an empty ledger is not rolled");
 }
 
 #[tokio::test(start_paused = true)]
@@ -289,21 +323,23 @@ async fn an_idle_topic_is_unloaded_and_comes_back_whole() {
 
 #[tokio::test(start_paused = true)]
 async fn a_new_owner_reads_no_more_for_a_longer_history() {
-    let mut world = SimulatedCluster::start(1, |_| {}).await;
-    let client = patient_clients(&world)[0].clone();
-    let reads = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let world = SimulatedCluster::start(1, |config| config.idle_timeout = SECOND).await;
+    let (client, reads) = (patient_clients(&world)[0].clone(), Arc::new(AtomicUsize::new(0)));
     let counter = reads.clone();
     world.bookies.set_script(move |event| {
         counter.fetch_add(matches!(event.action, Action::Read(_)).into(), SeqCst);
         Fate::Prompt
     });
+    // Much data in one tenure, and then many tenures with little.
     for _ in 0..100 {
         client.publish("t", vec![0; 512 << 10]).await.unwrap();
     }
-    let (before, owner) = (reads.load(SeqCst), world.owner("t").await.unwrap());
-    world.terminate(owner).await;
-    assert_eq!(client.publish("t", "").await.unwrap().id(), 101);
-    assert!(reads.load(SeqCst) - before < 20, "{} reads", reads.load(SeqCst) - before);
+    for id in 101..200 {
+        sleep(3 * SECOND).await;
+        reads.store(0, SeqCst);
+        assert_eq!(client.publish("t", "").await.unwrap().id(), id);
+        assert!((1..25).contains(&reads.load(SeqCst)), "{reads:?} reads for message {id}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

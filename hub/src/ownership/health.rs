@@ -22,10 +22,7 @@ const FENCE_TEST_INTERVAL: Duration = Duration::from_secs(2);
 #[async_trait]
 impl Readiness for Ownership {
     async fn check(&self) -> Result<(), String> {
-        if self.stopping.is_cancelled() {
-            return Err("the hub is shutting down".into());
-        }
-        self.check_store().map_err(|error| Error::from(error).message().into())
+        self.check_fitness().map_err(|error| Error::from(error).message().into())
     }
 }
 

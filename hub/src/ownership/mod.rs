@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use placement::{Intent, Placement};
 use records::{HubId, Member, OwnerRecord};
 use slots::{Routing, Slots};
-use tokio::sync::{Notify, Semaphore, oneshot, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
@@ -36,10 +36,15 @@ use crate::{
 /// How many topics are loaded at once. In a burst of thousands, more would only make them all late.
 const MAX_LOADS: usize = 128;
 
+/// How many are handed over at once at shutdown. The rest are served until their turn.
+const MAX_HANDOVERS: usize = 32;
+
 /// A topic that is being served.
 pub(crate) struct Held {
     topic: OwnedTopic,
-    /// Its record may no longer name this hub.
+    /// The version of its record. Any other means that someone else may have had the topic since.
+    version: Version,
+    /// Its record may have changed.
     doubt: Notify,
 }
 
@@ -54,9 +59,9 @@ impl Deref for Held {
 /// Someone who waits for a topic's ownership to be settled.
 enum Caller {
     Client(Call),
-    /// The topic's record needs a look. The reviewer waits until this is dropped.
+    /// The topic's record needs a look.
     Record {
-        _done: oneshot::Sender<()>,
+        _turn: OwnedSemaphorePermit,
     },
 }
 
@@ -92,6 +97,7 @@ pub(crate) struct Ownership {
     placement: Mutex<Placement>,
     load: watch::Sender<u64>,
     loads: Semaphore,
+    handovers: Semaphore,
     tenures: TaskTracker,
     stopping: CancellationToken,
 }
@@ -112,6 +118,7 @@ impl Ownership {
             environment: Arc::new(Environment::new(config)),
             load: watch::Sender::new(0),
             loads: Semaphore::new(MAX_LOADS),
+            handovers: Semaphore::new(MAX_HANDOVERS),
             tenures: TaskTracker::new(),
             stopping: CancellationToken::new(),
         };
@@ -135,11 +142,15 @@ impl Ownership {
         tokio::join!(review::run(self), health::report(self), health::test_fences(self));
     }
 
-    /// Hands every topic over, and leaves.
-    pub(crate) async fn leave(&self) {
-        // It stays a member meanwhile, or the others would fence it before its cursors are stored.
+    /// Takes no more topics, and hands over those that it has. Requests are still redirected.
+    pub(crate) async fn hand_over(&self) {
         self.stopping.cancel();
         let _ = self.metadata.announce(self.member().to_stored()).await;
+        let _ = self.load.subscribe().wait_for(|load| *load == 0).await;
+    }
+
+    /// It stays a member until now, or the others would fence it before its cursors are stored.
+    pub(crate) async fn leave(&self) {
         self.tenures.close();
         self.tenures.wait().await;
         self.metadata.leave().await;
@@ -164,6 +175,14 @@ impl Ownership {
     }
 
     /// Says why no topic could be taken now.
+    fn check_fitness(&self) -> Result<(), StoreError> {
+        if self.stopping.is_cancelled() {
+            let problem = "the hub is shutting down";
+            return Err(StoreError::Unavailable { problem, details: "it takes no topics".into() });
+        }
+        self.check_store()
+    }
+
     fn check_store(&self) -> Result<(), StoreError> {
         self.metadata.check().and_then(|()| self.logs.check())
     }

@@ -49,31 +49,32 @@ impl Placement {
         members: &[Member],
         intent: Intent,
     ) -> Decision {
-        // A hub whose session was renewed shows twice until the old one expires.
-        let any = |hub: &HubId, is_so: fn(&Member) -> bool| {
-            members.iter().any(|member| member.hub == *hub && is_so(member))
-        };
+        let is_live = |hub: &HubId| members.iter().any(|member| member.hub == *hub);
+        let can_take = members.iter().any(|member| member.hub == self.me && takes_topics(member));
         match (record, intent) {
             (None, Intent::Review) => Decision::Nothing,
             (Some(record), Intent::Review) if record.hub.address == self.me.address => {
                 // What this run wrote itself, it has since given up on.
                 let is_leftover = record.hub == self.me && record.is_own_word;
-                let is_request = record.phase() == Phase::Assigning && !is_leftover;
-                if is_request { Decision::Take } else { Decision::Free }
+                match record.phase() {
+                    Phase::Assigning if !is_leftover && can_take => Decision::Take,
+                    _ => Decision::Free,
+                }
             }
             (Some(record), Intent::Review) if is_for_rescue(&self.me, &record.hub, members) => {
                 self.choose(members).map_or(Decision::Free, |hub| self.give_to(hub))
             }
             (Some(_), Intent::Review) => Decision::Nothing,
-            (Some(record), _) if record.hub.address == self.me.address => Decision::Take,
-            (Some(record), _) if any(&record.hub, |_| true) => {
-                if record.phase() == Phase::Releasing || any(&record.hub, |hub| hub.is_leaving) {
-                    Decision::Wait
-                } else {
-                    Decision::Redirect(record.hub.clone())
+            (Some(record), _) if record.hub.address != self.me.address && is_live(&record.hub) => {
+                match record.phase() {
+                    Phase::Releasing => Decision::Wait,
+                    Phase::Assigning | Phase::Owned => Decision::Redirect(record.hub.clone()),
                 }
             }
-            (_, Intent::Claim) if any(&self.me, takes_topics) => Decision::Take,
+            (Some(record), _) if record.hub.address == self.me.address && can_take => {
+                Decision::Take
+            }
+            (_, Intent::Claim) if can_take => Decision::Take,
             // With no hub to choose, trying here tells the client why.
             _ => self.choose(members).map_or(Decision::Take, |hub| self.give_to(hub)),
         }
@@ -183,15 +184,18 @@ mod tests {
     }
 
     #[test]
-    fn nobody_is_sent_to_a_hub_that_is_unfit_or_leaving() {
+    fn no_topic_goes_to_a_hub_that_is_unfit_or_leaving() {
         let members = [
             Member { is_unfit: true, ..member("me", 0) },
             Member { is_leaving: true, ..member("leaving", 0) },
             member("busy", 100),
         ];
         assert_eq!(decide_among(&members, None, Intent::Claim), Decision::Assign(hub("busy", 2)));
-        let record = Some((hub("leaving", 2), Phase::Owned));
-        assert_eq!(decide_among(&members, record, Intent::Choose), Decision::Wait);
+        let assigned = Some((hub("me", 2), Phase::Assigning));
+        assert_eq!(
+            decide_among(&members, assigned, Intent::Claim),
+            Decision::Assign(hub("busy", 2))
+        );
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use owlpost_protocol::Topic;
-use tokio::{sync::oneshot, time::sleep};
+use tokio::{sync::Semaphore, time::sleep};
 
 use super::{
     Caller, Ownership,
@@ -22,8 +22,9 @@ const PARALLEL_REVIEWS: usize = 32;
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) async fn run(ownership: &Arc<Ownership>) {
+    let turns = Arc::new(Semaphore::new(PARALLEL_REVIEWS));
     loop {
-        if let Err(error) = follow_one_watch(ownership).await {
+        if let Err(error) = follow_one_watch(ownership, &turns).await {
             // An outage is reported once, by `health`.
             if ownership.metadata.check().is_ok() {
                 tracing::warn!(%error, "cannot watch the ownership records");
@@ -33,16 +34,22 @@ pub(super) async fn run(ownership: &Arc<Ownership>) {
     }
 }
 
-async fn follow_one_watch(ownership: &Arc<Ownership>) -> Result<(), StoreError> {
+async fn follow_one_watch(
+    ownership: &Arc<Ownership>,
+    turns: &Arc<Semaphore>,
+) -> Result<(), StoreError> {
     let watch = ownership.metadata.watch(OWNER_PREFIX).await?;
     // The watch ends when a member comes or goes, so this list lasts as long as it does.
     let members = ownership.members().await?;
+    let review = |topic| review(ownership, &members, turns, topic);
+
     let noticed = stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)))
         .filter_map(async |key| Topic::new(key.strip_prefix(OWNER_PREFIX)?).ok());
     // A watch does not name the records that were deleted before it began.
     let owned = ownership.slots.lock().all_owned().into_iter().map(|(topic, _)| topic);
     let owned: Vec<_> = owned.collect();
     let backstop = async {
+        stream::iter(owned).for_each(review).await;
         let Some(interval) = ownership.environment.config.backstop_interval else {
             return pending().await;
         };
@@ -52,29 +59,40 @@ async fn follow_one_watch(ownership: &Arc<Ownership>) -> Result<(), StoreError> 
             tracing::error!(address = me.address, "another hub advertises this hub's address");
         }
     };
-    let topics = stream::iter(owned).chain(noticed).take_until(backstop);
-    topics.for_each_concurrent(PARALLEL_REVIEWS, |topic| review(ownership, &members, topic)).await;
+    tokio::select! {
+        biased;
+        () = noticed.for_each_concurrent(PARALLEL_REVIEWS, review) => {}
+        () = backstop => {}
+    }
     Ok(())
 }
 
-async fn review(ownership: &Arc<Ownership>, members: &[Member], topic: Topic) {
+async fn review(
+    ownership: &Arc<Ownership>,
+    members: &[Member],
+    turns: &Arc<Semaphore>,
+    topic: Topic,
+) {
     let (me, record) = (&ownership.me, ownership.record(&topic).await);
-    let is_held = ownership.owned(&topic).is_some();
+    let (held_version, is_changing_hands) = {
+        let slots = ownership.slots.lock();
+        (slots.owned(&topic).map(|held| held.version), !slots.callers(&topic).is_empty())
+    };
     let needs_action = match record {
-        Ok(Some((record, _))) if is_held => record.hub != *me,
+        Ok(record) if held_version.is_some() => record.map(|(_, version)| version) != held_version,
         Ok(Some((record, _))) => {
             record.hub.address == me.address || is_for_rescue(me, &record.hub, members)
         }
-        Ok(None) => is_held,
+        Ok(None) => false,
         // The next watch names it again.
         Err(StoreError::Unavailable { .. }) => false,
         // The error is met again, and reported, where the record is acted on.
         Err(_) => true,
     };
     // An acquisition under way may be about to hold a topic whose record it has already lost.
-    if needs_action || !ownership.slots.lock().callers(&topic).is_empty() {
-        let (done, finished) = oneshot::channel();
-        ownership.route_caller(topic, Caller::Record { _done: done });
-        let _ = finished.await;
+    if (needs_action || is_changing_hands)
+        && let Ok(turn) = turns.clone().acquire_owned().await
+    {
+        ownership.route_caller(topic, Caller::Record { _turn: turn });
     }
 }

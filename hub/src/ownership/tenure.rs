@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use owlpost_protocol::{EndReason, Error, ErrorKind, Topic};
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -22,6 +22,9 @@ use crate::{
 /// between looks grows with the wait.
 const PATIENCE: Duration = Duration::from_secs(2);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
+
+/// At shutdown, the topics that are still waiting for their turn after this long all go at once.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(15);
 
 enum Acquisition {
     Owned(Arc<Held>),
@@ -92,9 +95,14 @@ impl Tenure {
 
         // A token of its own, so that topics do not contend for one on every poll.
         let stopping = ownership.stopping.child_token();
+        let mut _turn = None;
+        let shutdown = async {
+            stopping.cancelled().await;
+            _turn = Box::pin(timeout(HANDOVER_PATIENCE, ownership.handovers.acquire())).await.ok();
+        };
         let reason = tokio::select! {
             biased;
-            () = stopping.cancelled() => EndReason::ShuttingDown,
+            () = shutdown => EndReason::ShuttingDown,
             error = held.run() => {
                 tracing::warn!(?topic, %error, "releasing a topic whose log has failed");
                 EndReason::Moved
@@ -112,23 +120,18 @@ impl Tenure {
             ownership.slots.lock().releasing(topic);
         }
         Box::pin(async {
-            let is_leaving = reason == EndReason::ShuttingDown;
-            if is_leaving {
-                held.close(reason).await;
-            } else {
-                tokio::join!(held.close(reason), self.mark_releasing());
-            }
-            self.let_go(is_leaving).await;
+            tokio::join!(held.close(reason), self.mark_releasing());
+            self.let_go(reason == EndReason::ShuttingDown).await;
         })
         .await;
         ownership.load.send_modify(|load| *load -= 1);
     }
 
-    /// Returns once the record is seen not to name this hub.
+    /// Returns once the record is seen to have been changed by someone else.
     async fn displaced(&self, held: &Held) {
         loop {
             held.doubt.notified().await;
-            if let Ok(None) = Box::pin(self.own_version()).await {
+            if Box::pin(self.own_version()).await.is_ok_and(|found| found != Some(held.version)) {
                 return;
             }
         }
@@ -156,16 +159,14 @@ impl Tenure {
                 self.callers_seen = callers.len();
                 callers.iter().map(Caller::intent).max().unwrap_or(Intent::Review)
             };
-            if self.ownership.stopping.is_cancelled() {
-                return Err(Error::new(ErrorKind::Unavailable, "the hub is shutting down"));
-            }
+
             match self.try_acquire(intent).await {
                 Ok(Some(acquisition)) => return Ok(acquisition),
                 Ok(None) => sleep(SHORTEST_PAUSE.max(start.elapsed() / 8)).await,
                 Err(StoreError::Conflict) => {}
                 Err(error) => {
                     // An outage is reported once, and not for each request.
-                    if self.ownership.check_store().is_ok() {
+                    if self.ownership.check_fitness().is_ok() {
                         tracing::warn!(topic = ?self.topic, %error, "cannot acquire a topic");
                     }
                     return Err(error.into());
@@ -211,15 +212,16 @@ impl Tenure {
 
     async fn take(&self, version: Option<Version>) -> Result<Arc<Held>, StoreError> {
         let Self { ownership, topic, .. } = self;
-        ownership.logs.check()?;
+        ownership.check_fitness()?;
         // Versions only rise, so the write that wins the record is a fit epoch.
         let epoch = self.write(&ownership.me, Phase::Assigning, version).await?;
         let _turn = ownership.loads.acquire().await;
+        ownership.check_fitness()?;
         let log = ownership.logs.open(topic, epoch).await?;
         let topic =
             OwnedTopic::load(topic.clone(), epoch, log, ownership.environment.clone()).await?;
-        self.write(&ownership.me, Phase::Owned, Some(epoch)).await?;
-        Ok(Arc::new(Held { topic, doubt: Notify::new() }))
+        let version = self.write(&ownership.me, Phase::Owned, Some(epoch)).await?;
+        Ok(Arc::new(Held { topic, version, doubt: Notify::new() }))
     }
 
     async fn write(

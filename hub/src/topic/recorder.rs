@@ -18,6 +18,9 @@ const SNAPSHOT_AFTER_BYTES: usize = 4 << 20;
 /// Replaying a tiny entry costs about as much as this many bytes of a large one.
 const MIN_ENTRY_WEIGHT: usize = 1 << 10;
 
+/// And so does each read. A topic that is seldom used has each of its entries in another ledger.
+const READ_WEIGHT: usize = 256 << 10;
+
 /// It leaves room for the piece's own head.
 const PIECE_BYTES: usize = MAX_ENTRY_BYTES - (1 << 10);
 
@@ -51,6 +54,7 @@ impl Recorder {
         }
         let (mut position, mut pieces) = (recorder.snapshot_position, Vec::new());
         while position < end {
+            recorder.weight_since_snapshot += READ_WEIGHT;
             for bytes in recorder.log.read(position, READ_BYTES).await? {
                 position += 1;
                 let Some((change, size)) = reassemble(bytes, &mut pieces)? else { continue };

@@ -39,7 +39,7 @@ async fn refusal_says(address: &str, topic: &str, words: &str) {
     let client = hasty_client(address);
     let says_so =
         |error: &owlpost::Error| error.kind() == ErrorKind::Unavailable && error.message() == words;
-    eventually(async || client.read(topic).await.err().filter(says_so)).await;
+    eventually(async || client.publish(topic, "1").await.err().filter(says_so)).await;
 }
 
 #[tokio::test]
@@ -157,10 +157,14 @@ async fn a_thousand_first_requests_cause_one_acquisition() {
     let cluster = deploy(&["--liveness-timeout", "60s"]).await;
     let servers = cluster.hubs.iter().chain(&cluster.proxies);
     let clients = join_all(servers.map(|server| connect(server.address()))).await;
-    let requests = clients.iter().cycle().take(1000).map(|client| client.read("t").into_future());
-    soon(try_join_all(requests)).await.unwrap();
-    // Each acquisition draws a ledger id, and they count from 0.
-    assert_eq!(ledger_client(&cluster).await.ledgers().await.unwrap(), [LedgerId(0)]);
+    let requests = clients.iter().cycle().zip(0..1000);
+    let requests = requests.map(|(client, n)| client.subscribe("t", n.to_string()).into_future());
+    let subscriptions = soon(try_join_all(requests)).await.unwrap();
+
+    // The first acquisition made the first ledger, and any later one would have a higher epoch.
+    let ledger = ledger_client(&cluster).await.metadata(LedgerId(0)).await.unwrap();
+    let epoch: u64 = str::from_utf8(&ledger.properties["owlpost.epoch"]).unwrap().parse().unwrap();
+    assert!(subscriptions.iter().all(|subscription| subscription.fence().epoch() == epoch));
 }
 
 #[tokio::test]
@@ -197,7 +201,7 @@ async fn outages_of_zookeeper_and_of_the_bookies_are_told_and_outlived() {
     let mut output = BufReader::new(late.stdout.take().unwrap()).lines();
     assert!(soon(output.next_line()).await.unwrap().unwrap().starts_with("ready "));
     all_say("ready").await;
-    publish(&connect(&native).await, "new", 1..=1).await;
+    publish(&connect(&native).await, "late", 1..=1).await;
 
     let bookies = ["bookie-1", "bookie-2", "bookie-3"];
     join_all(bookies.map(|bookie| storage.kill(bookie))).await;

@@ -101,6 +101,7 @@ impl Chain {
         };
         let end = span.first + reader.end().0;
         self.keep(reader);
+        self.view.lock().current = None;
         Ok(Tail { end, last_key })
     }
 
@@ -121,11 +122,20 @@ impl Chain {
 
     /// Has the log go on in `writer`'s ledger. Nothing may be written to that before this succeeds.
     pub(super) async fn extend(&self, tail: Tail, writer: &Writer) -> Result<(), StoreError> {
-        self.change(Some(writer.reader()), |manifest| manifest.extend(tail, writer.id())).await
+        let extended = self.change(|manifest| manifest.extend(tail, writer.id())).await;
+        match extended {
+            Ok(()) => self.view.lock().current = Some(writer.reader()),
+            Err(StoreError::Fenced) => self.discard(vec![writer.id()]).await,
+            // The manifest may have it after all.
+            Err(_) => {}
+        }
+        extended
     }
 
     pub(super) async fn trim(&self, position: u64) -> Result<(), StoreError> {
-        self.change(None, |manifest| manifest.trim(position)).await
+        let dropped = self.change(|manifest| manifest.trim(position)).await?;
+        self.discard(dropped).await;
+        Ok(())
     }
 
     pub(super) async fn delete(self) -> Result<(), StoreError> {
@@ -133,8 +143,8 @@ impl Chain {
         self.seal().await?;
         let key = manifest_key(&self.topic);
         self.store.metadata.delete(&key, *self.version.lock().await).await.map_err(as_fence)?;
-        let spans = std::mem::take(&mut self.view.lock().manifest.spans);
-        self.discard(spans).await;
+        let ledgers = self.view.lock().manifest.spans.iter().map(Span::ledger).collect();
+        self.discard(ledgers).await;
         Ok(())
     }
 
@@ -175,31 +185,21 @@ impl Chain {
         Ok(range.start)
     }
 
-    /// Stores the manifest as `edit` leaves it, and deletes the ledgers that `edit` returns.
-    async fn change(
-        &self,
-        current: Option<Reader>,
-        edit: impl FnOnce(&mut Manifest) -> Vec<Span>,
-    ) -> Result<(), StoreError> {
+    /// Stores the manifest as `edit` leaves it.
+    async fn change<T>(&self, edit: impl FnOnce(&mut Manifest) -> T) -> Result<T, StoreError> {
         let (mut version, key) = (self.version.lock().await, manifest_key(&self.topic));
         let mut manifest = self.view.lock().manifest.clone();
-        let dropped = edit(&mut manifest);
+        let result = edit(&mut manifest);
         let stored = self.store.metadata.put(&key, manifest.to_stored(), Some(*version));
         *version = stored.await.map_err(as_fence)?;
-        {
-            let mut view = self.view.lock();
-            view.manifest = manifest;
-            view.current = current.or(view.current.take());
-        }
-        drop(version);
-        self.discard(dropped).await;
-        Ok(())
+        self.view.lock().manifest = manifest;
+        Ok(result)
     }
 
     /// Those that it fails to delete are orphans, and left for a later reclaim.
-    async fn discard(&self, spans: Vec<Span>) {
-        for span in spans {
-            if let Err(error) = self.ledgers.delete(span.ledger()).await {
+    async fn discard(&self, ledgers: Vec<LedgerId>) {
+        for ledger in ledgers {
+            if let Err(error) = self.ledgers.delete(ledger).await {
                 return tracing::debug!(topic = ?self.topic, %error, "cannot delete a ledger");
             }
         }

@@ -26,17 +26,15 @@ pub(super) struct ClusterLog {
 }
 
 impl ClusterLog {
-    /// Takes over from the last writer, in a new ledger.
+    /// Takes over from the last writer.
     pub(super) async fn open(chain: Chain) -> Result<Self, StoreError> {
         let tail = chain.seal().await?;
-        let writer = chain.create_ledger().await?;
-        chain.extend(tail, &writer).await?;
 
         let queue = Queue::new(tail.end, chain.store.room.clone());
         let parts = Arc::new(Parts { chain, queue, closing: CancellationToken::new() });
         let log = parts.clone();
         let writing = tokio::spawn(async move {
-            let Err(error) = writing::write(&log, writer).await;
+            let Err(error) = writing::write(&log, tail).await;
             log.queue.fail(error);
         });
         Ok(Self { parts, _writing: AbortOnDropHandle::new(writing) })

@@ -58,17 +58,16 @@ pub(super) struct Tail {
 }
 
 impl Manifest {
-    /// Goes on in `ledger`. Returns the ledger before if that was empty, and so has been dropped.
-    pub(super) fn extend(&mut self, tail: Tail, ledger: LedgerId) -> Vec<Span> {
-        let empty = self.spans.pop_if(|last| last.first == tail.end);
+    /// Goes on in `ledger`. The one before stays even if it is empty: its writer may still be alive,
+    /// and a bookie that collects a deleted ledger can forget that it was fenced.
+    pub(super) fn extend(&mut self, tail: Tail, ledger: LedgerId) {
         self.spans.push(Span { id: ledger.0, first: tail.end, key_before: tail.last_key });
-        empty.into_iter().collect()
     }
 
     /// Returns the ledgers that hold nothing from `position` on, and so have been dropped.
-    pub(super) fn trim(&mut self, position: u64) -> Vec<Span> {
+    pub(super) fn trim(&mut self, position: u64) -> Vec<LedgerId> {
         self.start = self.start.max(position);
-        self.spans.drain(..self.index_at(self.start)).collect()
+        self.spans.drain(..self.index_at(self.start)).map(|span| span.ledger()).collect()
     }
 
     /// The span that holds `position`, unless that is trimmed.
@@ -99,12 +98,11 @@ impl Manifest {
 mod tests {
     use super::*;
 
-    /// Ledgers 1, 2 and 4 start at positions 0, 10 and 20, after keys 0, 5 and 5.
+    /// Ledger 3 is empty, and the keys of ledger 2 do not rise.
     fn manifest() -> Manifest {
         let mut manifest = Manifest { epoch: 7, ..Manifest::default() };
-        for (ledger, end, last_key) in [(1, 0, 0), (2, 10, 5), (3, 20, 5), (4, 20, 5)] {
-            let dropped = manifest.extend(Tail { end, last_key }, LedgerId(ledger));
-            assert_eq!(dropped.len(), usize::from(ledger == 4));
+        for (ledger, end, last_key) in [(1, 0, 0), (2, 10, 5), (3, 20, 5), (5, 20, 5)] {
+            manifest.extend(Tail { end, last_key }, LedgerId(ledger));
         }
         manifest
     }
@@ -118,17 +116,17 @@ mod tests {
     #[test]
     fn trimming_drops_whole_ledgers_and_never_the_last() {
         let mut manifest = manifest();
-        assert_eq!(manifest.trim(12).iter().map(Span::ledger).collect::<Vec<_>>(), [LedgerId(1)]);
+        assert_eq!(manifest.trim(12), [LedgerId(1)]);
         assert_eq!((manifest.span_at(11), manifest.search_range(1, 25)), (None, 12..12));
         manifest.trim(25);
-        assert_eq!(manifest.span_at(25).map(|span| span.ledger()), Some(LedgerId(4)));
+        assert_eq!(manifest.span_at(25).map(|span| span.ledger()), Some(LedgerId(5)));
     }
 
     #[test]
     fn a_ledger_that_the_owner_may_be_about_to_add_is_no_orphan() {
         let may_need = |ledger, epoch| manifest().may_need(LedgerId(ledger), epoch);
-        assert!(may_need(1, 3) && may_need(5, 7));
-        assert!(!may_need(3, 7) && !may_need(5, 6));
+        assert!(may_need(1, 3) && may_need(6, 7));
+        assert!(!may_need(4, 7) && !may_need(6, 6));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::{convert::Infallible, time::Duration};
 use owlpost_ledger::{EntryId, ErrorKind, Writer};
 use tokio::{sync::Notify, time::sleep};
 
-use super::log::Parts;
+use super::{log::Parts, manifest::Tail};
 use crate::store::StoreError;
 
 /// The pause before another attempt to replace a ledger that is due.
@@ -19,13 +19,31 @@ enum Ending {
     Closing,
 }
 
-/// Returns why the log has ended.
-pub(super) async fn write(log: &Parts, mut writer: Writer) -> Result<Infallible, StoreError> {
+/// Goes on from `tail`, and returns why the log has ended.
+pub(super) async fn write(log: &Parts, mut tail: Tail) -> Result<Infallible, StoreError> {
+    let mut prepared = None;
     loop {
+        // Boxed, or every topic's task would keep the room that these steps take.
+        let writer = Box::pin(begin(log, tail, prepared)).await?;
         let ending = fill(log, &writer).await?;
-        // Boxed, or every topic's task would keep the room that rolling takes.
-        writer = Box::pin(roll(log, writer, ending)).await?;
+        (tail, prepared) = Box::pin(finish(log, writer, ending)).await?;
     }
+}
+
+/// A ledger is made only once there is something to write, so loading a topic leaves none behind.
+async fn begin(log: &Parts, tail: Tail, prepared: Option<Writer>) -> Result<Writer, StoreError> {
+    let writer = match prepared {
+        Some(writer) => writer,
+        None => {
+            log.closing
+                .run_until_cancelled(log.queue.get(tail.end))
+                .await
+                .ok_or(StoreError::Closed)?;
+            log.chain.create_ledger().await?
+        }
+    };
+    log.chain.extend(tail, &writer).await?;
+    Ok(writer)
 }
 
 async fn fill(log: &Parts, writer: &Writer) -> Result<Ending, StoreError> {
@@ -77,13 +95,18 @@ async fn fill(log: &Parts, writer: &Writer) -> Result<Ending, StoreError> {
     }
 }
 
-async fn roll(log: &Parts, writer: Writer, ending: Ending) -> Result<Writer, StoreError> {
+/// Closes the ledger, and returns the next one if that has been made already.
+async fn finish(
+    log: &Parts,
+    writer: Writer,
+    ending: Ending,
+) -> Result<(Tail, Option<Writer>), StoreError> {
     let Parts { queue, chain, .. } = log;
     // If closing fails, the recovery in the next `seal` does it, here or under the next owner.
     let next = match ending {
         Ending::Due(next) => {
             let _ = writer.close().await;
-            next
+            Some(next)
         }
         Ending::Closing => {
             let _ = writer.close().await;
@@ -95,13 +118,12 @@ async fn roll(log: &Parts, writer: Writer, ending: Ending) -> Result<Writer, Sto
         {
             chain.check_claim().await?;
             tracing::info!(topic = ?chain.topic, %error, "going on in a new ledger");
-            chain.create_ledger().await?
+            None
         }
         Ending::Failed(error) => return Err(error.into()),
     };
     drop(writer);
     let tail = chain.seal().await?;
-    chain.extend(tail, &next).await?;
     queue.confirm(tail.end)?;
-    Ok(next)
+    Ok((tail, next))
 }
