@@ -19,6 +19,11 @@ const STOCK_PUBLISH_DEADLINE: Duration = Duration::from_secs(25);
 /// heartbeats find a hub that is dead.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Hubs are near. With these a vanished one is given up about when its liveness lapses, and its
+/// topics can be taken.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+
 /// An outage fails every request, and one line this often says enough.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -42,6 +47,8 @@ impl Upstream {
                 .random(config.random.clone())
                 .deadline(deadline)
                 .attempt_timeout(ATTEMPT_TIMEOUT)
+                .heartbeat(HEARTBEAT)
+                .connect_timeout(CONNECT_TIMEOUT)
                 // The server's budgets already bound both, and waiting again would reorder requests.
                 .max_in_flight(usize::MAX)
                 .max_pending_bytes(usize::MAX)

@@ -96,6 +96,13 @@ impl Recorder {
         self.write(self.snapshot_position, change, &[], state.last_id, urgency).map(drop)
     }
 
+    /// Spares the next owner a long replay, during which the topic's clients would be waiting.
+    pub(super) fn snapshot_for_heir(&mut self, state: &TopicState) {
+        if self.weight_since_snapshot >= 2 * READ_WEIGHT.max(self.snapshot_bytes) {
+            let _ = self.snapshot(state);
+        }
+    }
+
     fn snapshot_if_due(&mut self, state: &TopicState) {
         if self.weight_since_snapshot >= SNAPSHOT_AFTER_BYTES.max(4 * self.snapshot_bytes) {
             // If there is no room, replay starts further back until the next attempt.

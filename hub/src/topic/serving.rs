@@ -243,6 +243,7 @@ impl Serving {
         if let Err(error) = self.log_all_changes() {
             tracing::debug!(topic = ?self.name, %error, "the last acks are lost, and their messages will repeat");
         }
+        self.recorder.snapshot_for_heir(&self.state);
         (self.recorder.end() > self.durable_end).then(|| self.recorder.end() - 1)
     }
 

@@ -174,8 +174,11 @@ impl Chain {
     /// The first position before `end` whose key is at least `key`, or else `end`.
     pub(super) async fn find(&self, key: u64, end: u64) -> Result<u64, StoreError> {
         let mut range = self.view.lock().manifest.search_range(key, end);
+        // Most searches are for a subscriber that is just behind, so the first steps are from the end.
+        let mut reach = 16u64;
         while !range.is_empty() {
-            let middle = range.start.midpoint(range.end);
+            let middle = range.start.midpoint(range.end).max(range.end.saturating_sub(reach));
+            reach = reach.saturating_mul(16);
             if self.read(middle, 0).await?[0].0 < key {
                 range.start = middle + 1;
             } else {
