@@ -10,6 +10,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "PubSubRequest.publish_request",
         "PubSubRequest.subscribe_request",
         "PubSubRequest.extension.attach",
+        "PubSubRequest.extension.admin",
+        "PubSubResponse.extension.admin",
         "PubSubResponse.message",
         "PubSubResponse.response_body",
     ] {

@@ -20,11 +20,11 @@ pub(crate) fn parse() -> Result<Args> {
     let mut command = with_variables(Args::command());
     // A first, lenient pass finds the file, which may supply flags that are required.
     let lenient = command.clone().ignore_errors(true).try_get_matches().unwrap_or_default();
-    if let (Ok(Some(path)), Some(name)) =
-        (lenient.try_get_one::<PathBuf>("config"), lenient.subcommand_name())
-    {
+    let chosen = std::iter::successors(lenient.subcommand(), |(_, matches)| matches.subcommand());
+    let names: Vec<_> = chosen.map(|(name, _)| name).collect();
+    if let (Ok(Some(path)), false) = (lenient.try_get_one::<PathBuf>("config"), names.is_empty()) {
         command = read_file(path)
-            .and_then(|file| with_file(command, name, &file))
+            .and_then(|file| with_file(command, &names, &file))
             .with_context(|| format!("in {}", path.display()))?;
     }
     let matches = command.clone().try_get_matches().unwrap_or_else(|error| {
@@ -40,10 +40,15 @@ pub(crate) fn parse() -> Result<Args> {
 fn variable_behind<'a>(error: &clap::Error, command: &'a Command) -> Option<&'a OsStr> {
     let usage = error.get(ContextKind::InvalidArg)?.to_string();
     let flag = usage.split(' ').next()?.strip_prefix("--")?;
-    let mut args = command.get_subcommands().chain([command]).flat_map(Command::get_arguments);
+    let mut args = family(command).into_iter().flat_map(Command::get_arguments);
     args.find(|arg| arg.get_long() == Some(flag))?
         .get_env()
         .filter(|name| std::env::var_os(name).is_some())
+}
+
+/// A command, and all those below it.
+fn family(command: &Command) -> Vec<&Command> {
+    [command].into_iter().chain(command.get_subcommands().flat_map(family)).collect()
 }
 
 fn with_variables(command: Command) -> Command {
@@ -66,13 +71,13 @@ fn read_file(path: &Path) -> Result<Table> {
     Ok(text.trim_start_matches('\u{feff}').parse()?)
 }
 
-/// Makes the file's values the defaults of the command `name`. A key at the top applies to each
+/// Makes the file's values the defaults of the command that `names` lead to. A key at the top applies to each
 /// command that has that flag, and one in a command's table overrides it there.
-fn with_file(mut command: Command, name: &str, file: &Table) -> Result<Command> {
+fn with_file(mut command: Command, names: &[&str], file: &Table) -> Result<Command> {
     let (tables, top): (Vec<_>, Vec<_>) = file.iter().partition(|(_, value)| value.is_table());
     let mut settings = Vec::new();
     for (key, value) in top {
-        settings.push((known_flag(key, command.get_subcommands().chain([&command]))?, value));
+        settings.push((known_flag(key, family(&command))?, value));
     }
     for (table_name, table) in tables {
         let Some(subcommand) = command.find_subcommand(table_name) else {
@@ -80,24 +85,31 @@ fn with_file(mut command: Command, name: &str, file: &Table) -> Result<Command> 
             bail!("[{table_name}] is not a command{}", suggestion(table_name, names));
         };
         for (key, value) in table.as_table().into_iter().flatten() {
-            let flag = known_flag(key, [subcommand, &command])
+            let flag = known_flag(key, family(subcommand).into_iter().chain([&command]))
                 .with_context(|| format!("[{table_name}]"))?;
-            settings.extend((table_name == name).then_some((flag, value)));
+            settings.extend((table_name == names[0]).then_some((flag, value)));
         }
     }
 
     for (flag, value) in settings {
-        let owners = command.find_subcommand(name).into_iter().chain([&command]);
-        let found = owners.flat_map(Command::get_arguments).find(|a| a.get_long() == Some(&flag));
-        let Some(arg) = found.cloned() else { continue };
-        let values = checked_values(&arg, value).with_context(|| format!("the key `{flag}`"))?;
-        let set = |owner: Command| {
-            owner.mut_arg(arg.get_id(), |a| a.required(false).default_values(values))
-        };
-        command =
-            if arg.is_global_set() { set(command) } else { command.mut_subcommand(name, set) };
+        command = with_default(command, names, &flag, value)
+            .with_context(|| format!("the key `{flag}`"))?;
     }
     Ok(command)
+}
+
+/// Sets the default of `flag` in the first command on the way along `names` that has it.
+fn with_default(command: Command, names: &[&str], flag: &str, value: &Value) -> Result<Command> {
+    let found = command.get_arguments().find(|arg| arg.get_long() == Some(flag)).cloned();
+    if let Some(arg) = found {
+        let values = checked_values(&arg, value)?;
+        return Ok(command.mut_arg(arg.get_id(), |arg| arg.required(false).default_values(values)));
+    }
+    let Some(below) = names.first().and_then(|name| command.find_subcommand(name)) else {
+        return Ok(command);
+    };
+    let below = with_default(below.clone(), &names[1..], flag, value)?;
+    Ok(command.mut_subcommand(names[0], |_| below))
 }
 
 /// The flag that `key` names, in which `_` may stand for `-`.

@@ -27,6 +27,7 @@ fn run(args: Args) -> anyhow::Result<()> {
     let result = runtime.block_on(async {
         match args.command {
             Command::Standalone(args) => commands::standalone::run(args).await,
+            Command::Admin(args) => commands::admin::run(args).await,
             Command::Hub(args) => commands::hub::run(args).await,
             Command::Proxy(args) => commands::proxy::run(args).await,
             Command::Pub(args) => commands::publish::run(args).await,

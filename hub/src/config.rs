@@ -6,6 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use owlpost::{Dialer, TcpDialer};
 use owlpost_protocol::{OsRandom, Random};
 use owlpost_server::ServerConfig;
 
@@ -42,6 +43,8 @@ pub struct HubConfig {
     /// How often every ownership record is looked at, in case a notice was missed. Nothing relies
     /// on it, and `None` switches it off.
     pub backstop_interval: Option<Duration>,
+    /// What is kept, and for how long.
+    pub retention: RetentionConfig,
     /// How many topics it may own.
     pub max_topics: usize,
     /// How many subscriptions one topic may have.
@@ -50,6 +53,8 @@ pub struct HubConfig {
     pub max_producers: usize,
     /// The source of message times.
     pub clock: Arc<dyn Clock>,
+    /// How it reaches the hubs, itself included, for procedures and listings.
+    pub dialer: Arc<dyn Dialer>,
     /// The source of its incarnation id.
     pub random: Arc<dyn Random>,
 }
@@ -64,11 +69,47 @@ impl HubConfig {
             producer_lifetime: Duration::from_secs(300),
             idle_timeout: Duration::from_secs(600),
             backstop_interval: Some(Duration::from_secs(60)),
+            retention: RetentionConfig::default(),
+            dialer: Arc::new(TcpDialer),
             max_topics: 250_000,
             max_subscriptions: 100_000,
             max_producers: 100_000,
             clock: Arc::new(SystemClock),
             random: Arc::new(OsRandom),
+        }
+    }
+}
+
+/// What is kept, and for how long. The hubs of a cluster should agree on it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RetentionConfig {
+    /// For how long a topic without a limit of its own keeps messages that no subscription needs.
+    pub max_age: Duration,
+    /// How large such a topic may be before those messages are dropped.
+    pub max_bytes: u64,
+    /// The idle expiry of a subscription that has none of its own.
+    pub default_expiry: Option<Duration>,
+    /// The longest idle expiry of any subscription.
+    pub max_expiry: Option<Duration>,
+    /// The backlog bound of a subscription that has none of its own.
+    pub default_bound: Option<u32>,
+    /// The largest backlog bound of any subscription.
+    pub max_bound: Option<u32>,
+    /// How often loaded topics are looked at. The others, and the store, are at every fifth time.
+    pub interval: Duration,
+}
+
+impl Default for RetentionConfig {
+    fn default() -> Self {
+        Self {
+            max_age: Duration::from_secs(24 * 3600),
+            max_bytes: 1 << 30,
+            default_expiry: None,
+            max_expiry: None,
+            default_bound: None,
+            max_bound: None,
+            interval: Duration::from_secs(60),
         }
     }
 }

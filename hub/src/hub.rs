@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     HubConfig,
+    admin::Admin,
     ownership::Ownership,
     session::HubSession,
     store::{LogStore, Metadata, StoreError},
@@ -15,6 +16,7 @@ use crate::{
 /// A hub that has joined the others on its store.
 pub struct Hub {
     ownership: Arc<Ownership>,
+    admin: Arc<Admin>,
     server: ServerConfig,
 }
 
@@ -26,8 +28,9 @@ impl Hub {
         logs: Arc<dyn LogStore>,
         metadata: Arc<dyn Metadata>,
     ) -> Result<Self, StoreError> {
-        let server = config.server.clone();
-        Ok(Self { ownership: Ownership::join(config, logs, metadata).await?, server })
+        let (server, client) = (config.server.clone(), Admin::client(&config)?);
+        let ownership = Ownership::join(config, logs, metadata).await?;
+        Ok(Self { admin: Admin::new(ownership.clone(), client), ownership, server })
     }
 
     /// Tells whether the hub can take topics: it reaches its store, and is not shutting down.
@@ -38,14 +41,14 @@ impl Hub {
     /// Serves clients until `shutdown`. It then hands its topics to the other hubs, each with its
     /// cursors stored and its requests answered, and only after that closes its connections.
     pub async fn serve(self, listener: impl Listener, shutdown: CancellationToken) {
-        let (Self { ownership, server }, handed_over) = (self, CancellationToken::new());
+        let (Self { ownership, admin, server }, handed_over) = (self, CancellationToken::new());
         let _stop_if_dropped = ownership.stop_on_drop();
         let clients = owlpost_server::serve(listener, server, handed_over.clone(), |channel| {
-            HubSession::new(ownership.clone(), channel.id())
+            HubSession::new(ownership.clone(), admin.clone(), channel.id())
         });
         let stop = async {
-            shutdown.cancelled().await;
-            ownership.hand_over().await;
+            shutdown.run_until_cancelled(admin.attend()).await;
+            tokio::join!(admin.resign(), ownership.hand_over());
             handed_over.cancel();
         };
         tokio::join!(clients, stop, handed_over.run_until_cancelled(ownership.attend()));

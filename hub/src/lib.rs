@@ -20,6 +20,7 @@
 //! A request goes from its channel's session to `ownership`, which finds or loads the topic, and on
 //! to `topic`, which answers it from memory or once the [`store`] has made it durable.
 
+mod admin;
 mod config;
 mod hub;
 mod ownership;
@@ -27,5 +28,5 @@ mod session;
 pub mod store;
 mod topic;
 
-pub use config::{Clock, HubConfig, SystemClock};
+pub use config::{Clock, HubConfig, RetentionConfig, SystemClock};
 pub use hub::Hub;

@@ -2,28 +2,41 @@
 
 use std::sync::Arc;
 
-use owlpost_protocol::{Error, ErrorKind, Handle, Reply, Topic, frame::Flow};
+use owlpost_protocol::{Error, ErrorKind, Handle, Operation, Reply, Topic, frame::Flow};
 use owlpost_server::{Call, Responder, Session};
 
-use crate::ownership::Ownership;
+use tokio::task::JoinSet;
+
+use crate::{admin::Admin, ownership::Ownership};
 
 pub(crate) struct HubSession {
     ownership: Arc<Ownership>,
+    admin: Arc<Admin>,
     channel_id: u64,
+    /// The admin calls that are under way, other than those about one topic.
+    admin_calls: JoinSet<()>,
 }
 
 impl HubSession {
-    pub(crate) fn new(ownership: Arc<Ownership>, channel_id: u64) -> Self {
-        Self { ownership, channel_id }
+    pub(crate) fn new(ownership: Arc<Ownership>, admin: Arc<Admin>, channel_id: u64) -> Self {
+        Self { ownership, admin, channel_id, admin_calls: JoinSet::new() }
     }
 }
 
 impl Session for HubSession {
     fn call(&mut self, call: Call) {
-        match call.operation.topic().cloned() {
-            Some(topic) => self.ownership.route(topic, call),
-            None => call.responder.send(Ok(Reply::Done)),
+        if let Some(topic) = call.operation.topic().cloned() {
+            return self.ownership.route(topic, call);
         }
+        let Operation::Admin(request) = call.operation else {
+            return call.responder.send(Ok(Reply::Done));
+        };
+        while self.admin_calls.try_join_next().is_some() {}
+        let admin = self.admin.clone();
+        self.admin_calls.spawn(async move {
+            call.responder
+                .send(admin.answer(*request).await.map(|reply| Reply::Admin(Box::new(reply))));
+        });
     }
 
     fn flow(&mut self, mut flows: Vec<(Topic, Flow)>) {

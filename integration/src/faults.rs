@@ -71,6 +71,19 @@ impl LogStore for Faulty<dyn LogStore> {
         self.inner.check_room(topic)
     }
 
+    async fn topics(
+        &self,
+        prefix: &str,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<Topic>, StoreError> {
+        self.inner.topics(prefix, after, limit).await
+    }
+
+    async fn summary(&self, topic: &Topic) -> Result<Option<Bytes>, StoreError> {
+        self.inner.summary(topic).await
+    }
+
     async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError> {
         self.inner.delete(topic, epoch).await
     }
@@ -109,7 +122,11 @@ impl Log for Faulty<dyn Log> {
         self.inner.trim(position).await
     }
 
-    async fn close(&self) {
-        self.inner.close().await;
+    fn split(&self) {
+        self.inner.split();
+    }
+
+    async fn close(&self, summary: Bytes) {
+        self.inner.close(summary).await;
     }
 }

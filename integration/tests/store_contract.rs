@@ -35,7 +35,7 @@ async fn entries_come_back_in_order_by_position_and_key(Seams { logs, .. }: Seam
         assert_eq!(append(&*log, key).unwrap(), position as u64);
     }
     assert_eq!(log.durable(3).await.unwrap(), 4);
-    log.close().await;
+    log.close(Bytes::new()).await;
     let log = logs.open(&topic(), 2).await.unwrap();
     assert_eq!(log.read(1, usize::MAX).await.unwrap(), ["key 5", "key 5", "key 9"]);
     assert_eq!(log.read(0, 0).await.unwrap(), ["key 0"]);
@@ -74,6 +74,39 @@ async fn trimming_keeps_positions_and_deleting_starts_again(Seams { logs, .. }: 
     assert!(matches!(log.read(1, 1).await, Err(StoreError::NotHeld(1))));
     logs.delete(&topic(), 2).await.unwrap();
     assert_eq!(logs.open(&topic(), 3).await.unwrap().held().unwrap(), 0..0);
+}
+
+async fn logs_are_listed_in_pages_with_the_summaries_that_they_were_closed_with(
+    Seams { logs, .. }: Seams,
+) {
+    let named = |name| Topic::new(name).unwrap();
+    for (name, epoch) in ["b/2", "a", "b/1", "b/3", "c"].into_iter().zip(1..) {
+        logs.open(&named(name), epoch).await.unwrap().close(name.into()).await;
+    }
+    assert_eq!(logs.topics("b/", "", 2).await.unwrap(), ["b/1", "b/2"].map(named));
+    assert_eq!(logs.topics("b/", "b/2", 2).await.unwrap(), [named("b/3")]);
+    assert_eq!(logs.summary(&named("a")).await.unwrap().unwrap(), "a");
+    assert_eq!(logs.summary(&named("b")).await.unwrap(), None);
+
+    let old = logs.open(&named("a"), 8).await.unwrap();
+    let _new = logs.open(&named("a"), 9).await.unwrap();
+    old.close("stale".into()).await;
+    assert_eq!(logs.summary(&named("a")).await.unwrap().unwrap(), "");
+}
+
+async fn only_the_holder_of_a_lease_commits(Seams { sessions: [a, b], .. }: Seams) {
+    let set = |key: &str, value: Option<&'static str>| (key.to_owned(), value.map(Bytes::from));
+    let first = a.put("lease", "a".into(), None).await.unwrap();
+    a.commit("lease", first, vec![set("in/1", Some("a")), set("in/2", Some("a"))]).await.unwrap();
+    let second = b.put("lease", "b".into(), Some(first)).await.unwrap();
+    let late = a.commit("lease", first, vec![set("in/3", Some("a"))]).await;
+    assert!(matches!(late, Err(StoreError::Conflict)));
+
+    b.commit("lease", second, vec![set("in/1", None), set("in/2", Some("b")), set("in/9", None)])
+        .await
+        .unwrap();
+    assert_eq!(a.list("in/").await.unwrap(), ["in/2"]);
+    assert_eq!(a.get("in/2").await.unwrap().unwrap().value, "b");
 }
 
 async fn one_writer_wins_each_version(Seams { sessions: [a, b], .. }: Seams) {
@@ -209,6 +242,8 @@ contract!(
     a_higher_epoch_fences_the_writer_before,
     trimming_keeps_positions_and_deleting_starts_again,
     any_name_and_the_largest_entry_are_kept,
+    logs_are_listed_in_pages_with_the_summaries_that_they_were_closed_with,
+    only_the_holder_of_a_lease_commits,
     one_writer_wins_each_version,
     a_write_never_lands_on_a_key_that_was_deleted_and_made_again,
     a_watch_names_what_exists_and_then_what_changes,

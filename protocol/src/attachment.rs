@@ -1,6 +1,6 @@
 //! The vocabulary of attaching: modes, tickets, positions, preferences and endings.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use bytes::Bytes;
 
@@ -79,6 +79,8 @@ pub struct Preferences {
     pub bound: Option<u32>,
     /// Pause delivery while this many messages are unacknowledged. Zero is no window.
     pub window: Option<u32>,
+    /// Delete the subscription once it has had no holder for this long. Zero is never.
+    pub expiry: Option<Duration>,
     /// The application's own settings, which the hub only stores.
     pub options: BTreeMap<String, Bytes>,
 }
@@ -97,7 +99,7 @@ impl Preferences {
             return Err(Error::new(ErrorKind::TooLarge, why));
         }
         let (bound, window) = (newer.bound.or(self.bound), newer.window.or(self.window));
-        Ok(Self { bound, window, options })
+        Ok(Self { bound, window, expiry: newer.expiry.or(self.expiry), options })
     }
 }
 

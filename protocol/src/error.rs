@@ -16,9 +16,10 @@ pub enum ErrorKind {
     Unsupported,
     /// The subscription exists, and the mode was `Create`.
     AlreadyExists,
-    /// The subscription does not exist.
+    /// The subscription does not exist; or in an admin call the topic, hub or procedure.
     NotFound,
-    /// Another holder has the subscription, and this mode cannot displace it.
+    /// Another holder has the subscription, and this mode cannot displace it; or an admin call is
+    /// not possible in the present state.
     Busy,
     /// A newer holder has attached since, so this one cannot resume.
     Killed,

@@ -11,6 +11,7 @@
 //! assert_eq!(message.payload(), "hello");
 //! ```
 
+pub mod admin;
 mod attachment;
 pub mod codec;
 mod error;

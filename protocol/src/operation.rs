@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use crate::{
     AttachmentNumber, Error, HolderId, MessageId, Mode, Position, Preferences, ProducerId, Records,
-    Start, SubscriberId, Ticket, Topic, names::check_text,
+    Start, SubscriberId, Ticket, Topic,
+    admin::{AdminReply, AdminRequest},
+    names::check_text,
 };
 
 /// A request that gets exactly one answer.
@@ -23,6 +25,8 @@ pub enum Operation {
     Ack(Ack),
     /// Deletes a subscription.
     Unsubscribe(Unsubscribe),
+    /// Looks into the deployment, or changes it.
+    Admin(Box<AdminRequest>),
 }
 
 impl Operation {
@@ -30,6 +34,10 @@ impl Operation {
     pub fn topic(&self) -> Option<&Topic> {
         match self {
             Self::Ping => None,
+            Self::Admin(request) => match &**request {
+                AdminRequest::Topic(topic, _) => Some(topic),
+                _ => None,
+            },
             Self::Attach(attach) => Some(&attach.topic),
             Self::Publish(Publish { topic, .. })
             | Self::Read(Read { topic, .. })
@@ -47,6 +55,7 @@ impl Operation {
             Self::Read(_) => "read",
             Self::Ack(_) => "ack",
             Self::Unsubscribe(_) => "unsubscribe",
+            Self::Admin(_) => "admin",
         }
     }
 
@@ -227,6 +236,8 @@ pub enum Reply {
     Published(Published),
     /// Deliveries follow.
     Attached(Attached),
+    /// What an admin call was about.
+    Admin(Box<AdminReply>),
 }
 
 /// Says that a batch is durable.

@@ -135,6 +135,7 @@ impl Session for ProxySession {
 fn into_reply(response: Response) -> Result<Reply, Error> {
     match response {
         Response::Done => Ok(Reply::Done),
+        Response::Admin(reply) => Ok(Reply::Admin(reply)),
         Response::Published(published) => Ok(Reply::Published(published)),
         _ => Err(Error::in_doubt(ErrorKind::Protocol, "the hub's answer does not fit the request")),
     }

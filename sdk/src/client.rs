@@ -14,6 +14,7 @@ use tower::{Service, ServiceExt};
 use crate::{
     Builder, Error, ErrorKind, Message, Outcome, Publisher, Random, ReaderBuilder, Receipt,
     Request, Response, SubscriberId, SubscriptionBuilder, Topic,
+    admin::Admin,
     layer::{Pool, Stack},
     publish::Producer,
 };
@@ -96,6 +97,11 @@ impl Client {
     ) -> Result<(), Error> {
         let subscriber = SubscriberId::new(subscriber.as_ref())?;
         self.delete(Topic::new(topic.as_ref())?, subscriber, None).await
+    }
+
+    /// The admin calls.
+    pub fn admin(&self) -> Admin {
+        Admin(self.clone())
     }
 
     /// Checks that a server answers.

@@ -26,10 +26,12 @@
 //!
 //! - [`Client`] publishes, subscribes and reads. [`Builder`] tunes it and adds tower layers.
 //! - [`Publisher`] pipelines messages in order.
+//! - [`admin`] lists, moves, deletes and repositions.
 //! - [`layer`] holds the layers that every request passes through.
 //! - [`relay`] is the level below, for proxies: it leaves tickets, sequences and credit to its
 //!   caller.
 
+pub mod admin;
 mod backoff;
 mod builder;
 mod client;

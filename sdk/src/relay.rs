@@ -7,6 +7,7 @@
 pub use owlpost_protocol::{
     Ack, Attach, Attached, Batch, HolderId, Operation, Position, ProducerId, Publish, Published,
     Read, Records, RecordsBuilder, Sequence, Ticket, Unsubscribe,
+    admin::{AdminReply, AdminRequest, ProcedureRequest, TopicRequest},
 };
 
 pub use crate::pool::Attachment;

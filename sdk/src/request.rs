@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use owlpost_protocol::{Operation, Published, frame::Route};
+use owlpost_protocol::{Operation, Published, admin::AdminReply, frame::Route};
 use tokio::time::Instant;
 
 use crate::{Error, ErrorKind, relay::Attachment};
@@ -67,6 +67,8 @@ pub enum Response {
     Published(Published),
     /// Deliveries follow. Dropping the attachment ends it.
     Attached(Attachment),
+    /// What an admin call was about.
+    Admin(Box<AdminReply>),
 }
 
 impl Response {

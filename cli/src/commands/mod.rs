@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub(crate) mod admin;
 pub(crate) mod hub;
 pub(crate) mod proxy;
 pub(crate) mod publish;

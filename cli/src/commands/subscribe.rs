@@ -4,7 +4,7 @@ use std::{io, ops::ControlFlow, pin::pin, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{FutureExt, Stream, StreamExt};
-use owlpost::{Break, Client, Delivery, Mode};
+use owlpost::{Break, Client, Delivery, Mode, SubscriptionBuilder};
 use tokio_util::sync::CancellationToken;
 
 use crate::{args::SubArgs, output::Output, process};
@@ -34,7 +34,10 @@ async fn follow(client: &Client, args: &SubArgs) -> Result<()> {
     let mode = args.mode.map(Mode::from).unwrap_or_default();
     let label =
         args.label.clone().unwrap_or_else(|| format!("owlpost sub, pid {}", std::process::id()));
-    let mut subscription = client.subscribe(topic, id).mode(mode).start(*from).label(label).await?;
+    let subscribe = client.subscribe(topic, id).mode(mode).start(*from).label(label);
+    let subscribe = args.expiry.into_iter().fold(subscribe, SubscriptionBuilder::expiry);
+    let mut subscription =
+        args.bound.into_iter().fold(subscribe, SubscriptionBuilder::bound).await?;
     let verb = if subscription.is_new() { "Created" } else { "Attached to" };
     let start = subscription.start_id();
     process::tell(format_args!(

@@ -3,6 +3,8 @@
 //! Records in the metadata store only spare the hubs from fighting. Safety rests on the log: each
 //! owner opens it with a higher epoch, which fences the one before.
 
+mod acquiring;
+mod callers;
 mod health;
 mod placement;
 mod records;
@@ -10,15 +12,23 @@ mod review;
 mod slots;
 mod tenure;
 
-use std::{ops::Deref, sync::Arc};
+use std::{
+    ops::Deref,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use callers::Caller;
 
 use owlpost_protocol::{Error, ErrorKind, Topic};
 use owlpost_server::Call;
 use parking_lot::Mutex;
-use placement::{Intent, Placement};
-use records::{HubId, Member, OwnerRecord};
+use placement::Placement;
+pub(crate) use records::{HubId, Member, OWNER_PREFIX, OwnerRecord, Phase, owner_key};
 use slots::{Routing, Slots};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
@@ -42,6 +52,7 @@ const MAX_HANDOVERS: usize = 32;
 /// A topic that is being served.
 pub(crate) struct Held {
     topic: OwnedTopic,
+    epoch: u64,
     /// The version of its record. Any other means that someone else may have had the topic since.
     version: Version,
     /// Its record may have changed.
@@ -56,46 +67,15 @@ impl Deref for Held {
     }
 }
 
-/// Someone who waits for a topic's ownership to be settled.
-enum Caller {
-    Client(Call),
-    /// The topic's record needs a look.
-    Record {
-        _turn: OwnedSemaphorePermit,
-    },
-}
-
-impl Caller {
-    fn intent(&self) -> Intent {
-        match self {
-            Self::Client(call) if call.should_claim => Intent::Claim,
-            Self::Client(_) => Intent::Choose,
-            Self::Record { .. } => Intent::Review,
-        }
-    }
-
-    fn serve(self, held: &Held) {
-        match self {
-            Self::Client(call) => held.call(call),
-            Self::Record { .. } => held.doubt.notify_one(),
-        }
-    }
-
-    fn refuse(self, error: &Error) {
-        if let Self::Client(call) = self {
-            call.responder.send(Err(error.clone()));
-        }
-    }
-}
-
 pub(crate) struct Ownership {
-    me: HubId,
-    logs: Arc<dyn LogStore>,
-    metadata: Arc<dyn Metadata>,
-    environment: Arc<Environment>,
+    pub(crate) me: HubId,
+    pub(crate) logs: Arc<dyn LogStore>,
+    pub(crate) metadata: Arc<dyn Metadata>,
+    pub(crate) environment: Arc<Environment>,
     slots: Mutex<Slots<Arc<Held>, Caller>>,
     placement: Mutex<Placement>,
     load: watch::Sender<u64>,
+    is_draining: AtomicBool,
     loads: Semaphore,
     handovers: Semaphore,
     tenures: TaskTracker,
@@ -117,6 +97,7 @@ impl Ownership {
             slots: Mutex::new(Slots::new(config.max_topics)),
             environment: Arc::new(Environment::new(config)),
             load: watch::Sender::new(0),
+            is_draining: AtomicBool::new(false),
             loads: Semaphore::new(MAX_LOADS),
             handovers: Semaphore::new(MAX_HANDOVERS),
             tenures: TaskTracker::new(),
@@ -135,6 +116,19 @@ impl Ownership {
 
     pub(crate) fn owned(&self, topic: &Topic) -> Option<Arc<Held>> {
         self.slots.lock().owned(topic)
+    }
+
+    /// The topics that are being served, in order.
+    pub(crate) fn topics(&self) -> Vec<Topic> {
+        self.slots.lock().all_owned().into_iter().map(|(topic, _)| topic).collect()
+    }
+
+    /// Sets whether the hub is given topics. A restart ends it.
+    pub(crate) async fn set_draining(&self, is_draining: bool) -> Result<(), StoreError> {
+        self.is_draining.store(is_draining, Relaxed);
+        // So that the regular report, which may be under way with the old value, looks again.
+        self.load.send_modify(|_| {});
+        self.metadata.announce(self.member().to_stored()).await
     }
 
     /// Acts on the ownership records, and reports this hub's state. It never returns.
@@ -188,16 +182,17 @@ impl Ownership {
     }
 
     /// This hub as it is now.
-    fn member(&self) -> Member {
+    pub(crate) fn member(&self) -> Member {
         Member {
             hub: self.me.clone(),
             load: *self.load.borrow(),
             is_leaving: self.stopping.is_cancelled(),
             is_unfit: self.logs.check().is_err(),
+            is_draining: self.is_draining.load(Relaxed),
         }
     }
 
-    async fn members(&self) -> Result<Vec<Member>, StoreError> {
+    pub(crate) async fn members(&self) -> Result<Vec<Member>, StoreError> {
         let announced = self.metadata.members().await?;
         let mut members: Vec<Member> =
             announced.iter().map(|bytes| Member::from_stored(bytes)).collect::<Result<_, _>>()?;
@@ -206,7 +201,10 @@ impl Ownership {
         Ok(members)
     }
 
-    async fn record(&self, topic: &Topic) -> Result<Option<(OwnerRecord, Version)>, StoreError> {
-        record::get(&*self.metadata, &records::owner_key(topic)).await
+    pub(crate) async fn record(
+        &self,
+        topic: &Topic,
+    ) -> Result<Option<(OwnerRecord, Version)>, StoreError> {
+        record::get(&*self.metadata, &owner_key(topic)).await
     }
 }

@@ -50,7 +50,7 @@ impl Placement {
         intent: Intent,
     ) -> Decision {
         let is_live = |hub: &HubId| members.iter().any(|member| member.hub == *hub);
-        let can_take = members.iter().any(|member| member.hub == self.me && takes_topics(member));
+        let can_take = members.iter().any(|member| member.hub == self.me && member.takes_topics());
         match (record, intent) {
             (None, Intent::Review) => Decision::Nothing,
             (Some(record), Intent::Review) if record.hub.address == self.me.address => {
@@ -90,7 +90,7 @@ impl Placement {
     /// The hub with the least load, of those that take topics.
     pub(super) fn choose(&mut self, members: &[Member]) -> Option<HubId> {
         let mut expected = HashMap::new();
-        let candidates = members.iter().filter(|member| takes_topics(member)).map(|member| {
+        let candidates = members.iter().filter(|member| member.takes_topics()).map(|member| {
             let (seen, unseen) = self.expected.get(&member.hub).copied().unwrap_or_default();
             let unseen = unseen.saturating_sub(member.load.saturating_sub(seen));
             expected.insert(member.hub.clone(), (member.load, unseen));
@@ -106,10 +106,6 @@ impl Placement {
     fn give_to(&self, hub: HubId) -> Decision {
         if hub.address == self.me.address { Decision::Take } else { Decision::Assign(hub) }
     }
-}
-
-fn takes_topics(member: &Member) -> bool {
-    !member.is_leaving && !member.is_unfit
 }
 
 /// Whether `owner` is dead, and it falls to `me` to share out its topics. One hub does that for all,
@@ -129,7 +125,7 @@ mod tests {
     }
 
     fn member(address: &str, load: u64) -> Member {
-        Member { hub: hub(address, 2), load, is_leaving: false, is_unfit: false }
+        Member { hub: hub(address, 2), load, ..Member::default() }
     }
 
     fn decide(record: Option<(HubId, Phase)>, intent: Intent) -> Decision {
@@ -142,7 +138,7 @@ mod tests {
         intent: Intent,
     ) -> Decision {
         let record =
-            record.map(|(hub, p)| OwnerRecord { hub, phase: p as i32, is_own_word: false });
+            record.map(|(hub, p)| OwnerRecord { hub, phase: p as i32, ..OwnerRecord::default() });
 
         Placement::new(hub("me", 2)).decide(record.as_ref(), members, intent)
     }

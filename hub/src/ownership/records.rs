@@ -5,52 +5,63 @@ use prost::Message;
 
 use crate::store::record::Record;
 
-pub(super) const OWNER_PREFIX: &str = "owners/";
+pub(crate) const OWNER_PREFIX: &str = "owners/";
 
-pub(super) fn owner_key(topic: &Topic) -> String {
+pub(crate) fn owner_key(topic: &Topic) -> String {
     format!("{OWNER_PREFIX}{topic}")
 }
 
 /// One run of one hub.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Message)]
-pub(super) struct HubId {
+pub(crate) struct HubId {
     #[prost(string, tag = "1")]
-    pub(super) address: String,
+    pub(crate) address: String,
     #[prost(fixed64, tag = "2")]
-    pub(super) incarnation: u64,
+    pub(crate) incarnation: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-pub(super) enum Phase {
+pub(crate) enum Phase {
     Assigning = 0,
     Owned = 1,
     Releasing = 2,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub(super) struct OwnerRecord {
+pub(crate) struct OwnerRecord {
     #[prost(message, required, tag = "1")]
-    pub(super) hub: HubId,
+    pub(crate) hub: HubId,
     #[prost(enumeration = "Phase", tag = "2")]
-    pub(super) phase: i32,
+    pub(crate) phase: i32,
     /// Whether the hub that it names wrote it, and so is already acting on it.
     #[prost(bool, tag = "3")]
-    pub(super) is_own_word: bool,
+    pub(crate) is_own_word: bool,
+    /// The assignment is for a client that wants the topic made if it does not exist.
+    #[prost(bool, tag = "4")]
+    pub(crate) may_create: bool,
 }
 
 /// A live hub.
 #[derive(Clone, PartialEq, Message)]
-pub(super) struct Member {
+pub(crate) struct Member {
     #[prost(message, required, tag = "1")]
-    pub(super) hub: HubId,
+    pub(crate) hub: HubId,
     /// How many topics it owns.
     #[prost(uint64, tag = "2")]
-    pub(super) load: u64,
+    pub(crate) load: u64,
     #[prost(bool, tag = "3")]
-    pub(super) is_leaving: bool,
+    pub(crate) is_leaving: bool,
     /// It cannot open logs. With its load of zero it would otherwise be given every topic.
     #[prost(bool, tag = "4")]
-    pub(super) is_unfit: bool,
+    pub(crate) is_unfit: bool,
+    #[prost(bool, tag = "5")]
+    pub(crate) is_draining: bool,
+}
+
+impl Member {
+    pub(crate) fn takes_topics(&self) -> bool {
+        !self.is_leaving && !self.is_unfit && !self.is_draining
+    }
 }
 
 impl Record for OwnerRecord {

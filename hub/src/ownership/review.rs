@@ -46,8 +46,7 @@ async fn follow_one_watch(
     let noticed = stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)))
         .filter_map(async |key| Topic::new(key.strip_prefix(OWNER_PREFIX)?).ok());
     // A watch does not name the records that were deleted before it began.
-    let owned = ownership.slots.lock().all_owned().into_iter().map(|(topic, _)| topic);
-    let owned: Vec<_> = owned.collect();
+    let owned = ownership.topics();
     let backstop = async {
         stream::iter(owned).for_each(review).await;
         let Some(interval) = ownership.environment.config.backstop_interval else {

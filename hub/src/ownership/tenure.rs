@@ -2,38 +2,23 @@
 
 use std::{sync::Arc, time::Duration};
 
-use owlpost_protocol::{EndReason, Error, ErrorKind, Topic};
-use tokio::{
-    sync::Notify,
-    time::{Instant, sleep, timeout},
-};
+use owlpost_protocol::{EndReason, Error, Topic};
+use tokio::time::{sleep, timeout};
 
 use super::{
-    Caller, Held, Ownership,
-    placement::{Decision, Intent},
-    records::{self, HubId, OwnerRecord, Phase},
+    Caller, Held, HubId, Member, OwnerRecord, Ownership, Phase, acquiring::Acquisition, owner_key,
+    placement::Intent,
 };
 use crate::{
     store::{StoreError, Version, record::Record},
-    topic::OwnedTopic,
+    topic::Exit,
 };
-
-/// For how long a record that is being released, or fought over, is looked at again. The pause
-/// between looks grows with the wait.
-const PATIENCE: Duration = Duration::from_secs(2);
-const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 
 /// At shutdown, the topics that are still waiting for their turn after this long all go at once.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(15);
 
-enum Acquisition {
-    Owned(Arc<Held>),
-    Elsewhere(HubId),
-    Unwanted,
-}
-
 pub(super) async fn run(ownership: Arc<Ownership>, topic: Topic) {
-    let mut tenure = Tenure { key: records::owner_key(&topic), ownership, topic, callers_seen: 0 };
+    let mut tenure = Tenure { key: owner_key(&topic), ownership, topic, callers_seen: 0 };
     loop {
         tenure.run_once().await;
         if !tenure.ownership.slots.lock().released(&tenure.topic) {
@@ -42,12 +27,19 @@ pub(super) async fn run(ownership: Arc<Ownership>, topic: Topic) {
     }
 }
 
-struct Tenure {
-    ownership: Arc<Ownership>,
-    topic: Topic,
-    key: String,
+pub(super) struct Tenure {
+    pub(super) ownership: Arc<Ownership>,
+    pub(super) topic: Topic,
+    pub(super) key: String,
     /// How many callers were waiting when the record was last read.
-    callers_seen: usize,
+    pub(super) callers_seen: usize,
+}
+
+/// Who gets a topic that is let go.
+enum Heir {
+    Nobody,
+    LeastLoaded,
+    At(String),
 }
 
 impl Tenure {
@@ -57,10 +49,15 @@ impl Tenure {
             Ok(Acquisition::Owned(held)) => return self.hold(held).await,
             Ok(Acquisition::Elsewhere(hub)) => (self.give_up(true), Error::not_owner(hub.address)),
             Ok(Acquisition::Unwanted) => return drop(self.give_up(false)),
+            Ok(Acquisition::Missing) => {
+                let callers = self.give_up(false);
+                Box::pin(self.let_go(Heir::Nobody)).await;
+                return callers.into_iter().for_each(Caller::refuse_as_missing);
+            }
             Err(error) => {
                 let callers = self.give_up(true);
                 // Answered any sooner, a client could be sent back here by the record left behind.
-                Box::pin(self.let_go(false)).await;
+                Box::pin(self.let_go(Heir::Nobody)).await;
                 (callers, error)
             }
         };
@@ -100,20 +97,24 @@ impl Tenure {
             stopping.cancelled().await;
             _turn = Box::pin(timeout(HANDOVER_PATIENCE, ownership.handovers.acquire())).await.ok();
         };
-        let reason = tokio::select! {
+        let (reason, heir) = tokio::select! {
             biased;
-            () = shutdown => EndReason::ShuttingDown,
-            error = held.run() => {
-                tracing::warn!(?topic, %error, "releasing a topic whose log has failed");
-                EndReason::Moved
-            }
+            () = shutdown => (EndReason::ShuttingDown, Heir::LeastLoaded),
+            exit = held.run() => match exit {
+                Exit::HandOver(to) => (EndReason::Moved, to.map_or(Heir::LeastLoaded, Heir::At)),
+                Exit::Deleted => (EndReason::Deleted, Heir::Nobody),
+                Exit::Failed(error) => {
+                    tracing::warn!(?topic, %error, "releasing a topic whose log has failed");
+                    (EndReason::Moved, Heir::Nobody)
+                }
+            },
             () = self.displaced(&held) => {
                 tracing::warn!(?topic, "releasing a topic that another hub has taken");
-                EndReason::Moved
+                (EndReason::Moved, Heir::Nobody)
             }
             () = self.release_when_idle(&held) => {
                 tracing::debug!(?topic, "unloading an idle topic");
-                EndReason::Moved
+                (EndReason::Moved, Heir::Nobody)
             }
         };
         if ownership.owned(topic).is_some() {
@@ -121,7 +122,11 @@ impl Tenure {
         }
         Box::pin(async {
             tokio::join!(held.close(reason), self.mark_releasing());
-            self.let_go(reason == EndReason::ShuttingDown).await;
+            if reason == EndReason::Deleted {
+                // Should this fail, whoever next loads the topic finds it deleted and does it.
+                let _ = ownership.logs.delete(topic, held.epoch).await;
+            }
+            self.let_go(heir).await;
         })
         .await;
         ownership.load.send_modify(|load| *load -= 1);
@@ -150,88 +155,16 @@ impl Tenure {
         }
     }
 
-    async fn acquire(&mut self) -> Result<Acquisition, Error> {
-        let start = Instant::now();
-        while start.elapsed() < PATIENCE {
-            let intent = {
-                let slots = self.ownership.slots.lock();
-                let callers = slots.callers(&self.topic);
-                self.callers_seen = callers.len();
-                callers.iter().map(Caller::intent).max().unwrap_or(Intent::Review)
-            };
-
-            match self.try_acquire(intent).await {
-                Ok(Some(acquisition)) => return Ok(acquisition),
-                Ok(None) => sleep(SHORTEST_PAUSE.max(start.elapsed() / 8)).await,
-                Err(StoreError::Conflict) => {}
-                Err(error) => {
-                    // An outage is reported once, and not for each request.
-                    if self.ownership.check_fitness().is_ok() {
-                        tracing::warn!(topic = ?self.topic, %error, "cannot acquire a topic");
-                    }
-                    return Err(error.into());
-                }
-            }
-        }
-        Err(Error::new(ErrorKind::Unavailable, "the topic is changing owner"))
+    pub(super) fn record(&self, hub: &HubId, phase: Phase) -> OwnerRecord {
+        let is_own_word = *hub == self.ownership.me;
+        OwnerRecord { hub: hub.clone(), phase: phase as i32, is_own_word, may_create: false }
     }
 
-    /// Reads the record and acts on it. `None` says to look again shortly.
-    async fn try_acquire(&self, intent: Intent) -> Result<Option<Acquisition>, StoreError> {
-        let Self { ownership, topic, key, .. } = self;
-        let (record, version) = ownership.record(topic).await?.unzip();
-        // Read after the record, so that a hub which has just joined does not look dead.
-        let members = ownership.members().await?;
-        if intent != Intent::Review {
-            ownership.logs.check_room(topic)?;
-        }
-        let decision = ownership.placement.lock().decide(record.as_ref(), &members, intent);
-        Ok(Some(match decision {
-            Decision::Take => {
-                let taken = self.take(version).await;
-                Acquisition::Owned(taken.inspect_err(|_| self.withdraw_choice(&ownership.me))?)
-            }
-            Decision::Assign(hub) => {
-                let assigned = self.write(&hub, Phase::Assigning, version).await;
-                assigned.inspect_err(|_| self.withdraw_choice(&hub))?;
-                Acquisition::Elsewhere(hub)
-            }
-            Decision::Redirect(hub) => Acquisition::Elsewhere(hub),
-            Decision::Wait => return Ok(None),
-            Decision::Free => {
-                ownership.metadata.delete(key, version.unwrap_or_default()).await?;
-                Acquisition::Unwanted
-            }
-            Decision::Nothing => Acquisition::Unwanted,
-        }))
-    }
-
-    fn withdraw_choice(&self, hub: &HubId) {
-        self.ownership.placement.lock().withdraw(hub);
-    }
-
-    async fn take(&self, version: Option<Version>) -> Result<Arc<Held>, StoreError> {
-        let Self { ownership, topic, .. } = self;
-        ownership.check_fitness()?;
-        // Versions only rise, so the write that wins the record is a fit epoch.
-        let epoch = self.write(&ownership.me, Phase::Assigning, version).await?;
-        let _turn = ownership.loads.acquire().await;
-        ownership.check_fitness()?;
-        let log = ownership.logs.open(topic, epoch).await?;
-        let topic =
-            OwnedTopic::load(topic.clone(), epoch, log, ownership.environment.clone()).await?;
-        let version = self.write(&ownership.me, Phase::Owned, Some(epoch)).await?;
-        Ok(Arc::new(Held { topic, version, doubt: Notify::new() }))
-    }
-
-    async fn write(
+    pub(super) async fn write(
         &self,
-        hub: &HubId,
-        phase: Phase,
+        record: OwnerRecord,
         expected: Option<Version>,
     ) -> Result<Version, StoreError> {
-        let is_own_word = *hub == self.ownership.me;
-        let record = OwnerRecord { hub: hub.clone(), phase: phase as i32, is_own_word };
         self.ownership.metadata.put(&self.key, record.to_stored(), expected).await
     }
 
@@ -250,20 +183,29 @@ impl Tenure {
     /// Keeps other hubs from redirecting clients here. Failing costs those clients only a retry.
     async fn mark_releasing(&self) {
         if let Ok(version @ Some(_)) = self.own_version().await {
-            let _ = self.write(&self.ownership.me, Phase::Releasing, version).await;
+            let _ = self.write(self.record(&self.ownership.me, Phase::Releasing), version).await;
         }
     }
 
     /// Deletes this hub's record or, to hand the topic over, assigns it to another hub.
     ///
     /// It tries once. It can fail only with the store, and when that is back every record is reviewed.
-    async fn let_go(&self, hands_over: bool) {
+    async fn let_go(&self, heir: Heir) {
         let ownership = &self.ownership;
         let Ok(Some(version)) = self.own_version().await else { return };
-        let members = if hands_over { ownership.members().await.ok() } else { None };
-        let heir = members.and_then(|members| ownership.placement.lock().choose(&members));
-        let _ = match heir {
-            Some(heir) => self.write(&heir, Phase::Assigning, Some(version)).await.map(drop),
+        let mut members = match heir {
+            Heir::Nobody => Vec::new(),
+            _ => ownership.members().await.unwrap_or_default(),
+        };
+        members.retain(|Member { hub, .. }| match &heir {
+            Heir::At(address) => hub.address == *address,
+            _ => hub.address != ownership.me.address,
+        });
+        let heir = (!members.is_empty()).then(|| ownership.placement.lock().choose(&members));
+        let _ = match heir.flatten() {
+            Some(heir) => {
+                self.write(self.record(&heir, Phase::Assigning), Some(version)).await.map(drop)
+            }
             None => ownership.metadata.delete(&self.key, version).await,
         };
     }

@@ -30,6 +30,19 @@ pub trait LogStore: Send + Sync + 'static {
     /// before anything is recorded, it keeps hopeless requests from using up the reserve.
     fn check_room(&self, topic: &Topic) -> Result<(), StoreError>;
 
+    /// Up to `limit` topics that have a log, in order: those that start with `prefix` and come after
+    /// `after`.
+    async fn topics(
+        &self,
+        prefix: &str,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<Topic>, StoreError>;
+
+    /// `None` if the topic has no log. Otherwise what it was [closed](Log::close) with, which is empty
+    /// if it has been opened since.
+    async fn summary(&self, topic: &Topic) -> Result<Option<Bytes>, StoreError>;
+
     /// Deletes the topic's log, unless it has been opened with an epoch above `epoch`.
     async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError>;
 
@@ -62,8 +75,13 @@ pub trait Log: Send + Sync + 'static {
     /// Gives up the durable entries before `position`.
     async fn trim(&self, position: u64) -> Result<(), StoreError>;
 
-    /// Spares the next writer some work. Entries that are not durable yet may be lost.
-    async fn close(&self) {}
+    /// Says that the entries so far are about to be trimmed, and the next ones are not. A store that
+    /// gives space back in large pieces then keeps them apart.
+    fn split(&self) {}
+
+    /// Ends the writing, and tries to leave a short `summary` for those who do not want to open the
+    /// log. Entries that are not durable yet may be lost.
+    async fn close(&self, summary: Bytes);
 }
 
 /// An entry to append.

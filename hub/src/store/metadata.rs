@@ -40,6 +40,18 @@ pub trait Metadata: Send + Sync + 'static {
     /// Deletes a key durably if it is at `expected`.
     async fn delete(&self, key: &str, expected: Version) -> Result<(), StoreError>;
 
+    /// The keys that start with `prefix`, whose only `/` is at its end, in any order.
+    async fn list(&self, prefix: &str) -> Result<Vec<String>, StoreError>;
+
+    /// Writes or deletes several keys at once, if the key `lease` is still at `version`. Otherwise it
+    /// fails with [`StoreError::Conflict`]. Keys that are written this way are written no other way.
+    async fn commit(
+        &self,
+        lease: &str,
+        version: Version,
+        changes: Vec<(String, Option<Bytes>)>,
+    ) -> Result<(), StoreError>;
+
     /// Follows the keys that start with `prefix`, whose only `/` is at its end.
     async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError>;
 

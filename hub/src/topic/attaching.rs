@@ -26,16 +26,16 @@ const STOCK_GRACE: Duration = Duration::from_millis(200);
 /// What this owner knows of a subscription beyond its stored state.
 #[derive(Default)]
 pub(super) struct Seat {
-    occupant: Option<Occupant>,
+    pub(super) occupant: Option<Occupant>,
     /// The subscription exists for certain once the log is durable up to here.
     created_by: u64,
     waiter: Option<Box<Waiter>>,
 }
 
-struct Occupant {
-    key: AttachmentKey,
-    is_admin: bool,
-    label: String,
+pub(super) struct Occupant {
+    pub(super) key: AttachmentKey,
+    pub(super) mode: Mode,
+    pub(super) label: String,
 }
 
 struct Waiter {
@@ -49,7 +49,7 @@ impl Seat {
     fn occupancy(&self) -> Occupancy {
         match &self.occupant {
             None => Occupancy::Free,
-            Some(occupant) if occupant.is_admin => Occupancy::HeldByAdmin,
+            Some(occupant) if occupant.mode == Mode::Admin => Occupancy::HeldByAdmin,
             Some(_) => Occupancy::Held,
         }
     }
@@ -66,6 +66,10 @@ fn wanted_key(responder: &Responder) -> Result<AttachmentKey, Error> {
     let gone = || Error::new(ErrorKind::Unavailable, "the attachment was given up");
     let handle = responder.wanted_handle().ok_or_else(gone)?;
     Ok(AttachmentKey { channel_id: responder.channel().id(), handle })
+}
+
+pub(super) fn missing(subscriber: &SubscriberId) -> Error {
+    Error::new(ErrorKind::NotFound, format!("the subscription {subscriber:?} does not exist"))
 }
 
 impl Serving {
@@ -144,10 +148,13 @@ impl Serving {
         let number = attached.number;
         tracing::debug!(topic = ?self.name, ?subscriber, %number, ?mode, ?label, "attached");
         let seat = self.seats.entry(subscriber.clone()).or_default();
-        seat.occupant = Some(Occupant { key, is_admin: mode == Mode::Admin, label });
+        seat.occupant = Some(Occupant { key, mode, label });
         let is_durable = seat.created_by <= self.durable_end();
 
-        let pace = Pace::new(attached.next_id, credit, &attached.preferences);
+        let mut limits = Preferences::default();
+        limits.window = attached.preferences.window;
+        limits.bound = self.environment.config.retention.bound(&attached.preferences);
+        let pace = Pace::new(attached.next_id, credit, &limits);
         let (channel, subscriber) = (responder.channel().clone(), Some(subscriber));
         let attachment = Attachment::new(channel, number, subscriber, pace);
         self.delivery.attachments.insert(key, attachment);
@@ -195,7 +202,7 @@ impl Serving {
             // After the last durable message: the ids beyond it could yet go to other messages.
             Start::Latest => self.delivery.last_id + 1,
             Start::Id(id) => id.max(1),
-            _ => 1,
+            _ => self.state.first_id(),
         }
     }
 
@@ -248,13 +255,8 @@ impl Serving {
 
     pub(super) fn unsubscribe(&mut self, unsubscribe: &Unsubscribe) -> Result<Reply, Error> {
         let subscriber = &unsubscribe.subscriber;
-        let missing = || {
-            Error::new(
-                ErrorKind::NotFound,
-                format!("the subscription {subscriber:?} does not exist"),
-            )
-        };
-        let subscription = self.state.subscriptions.get(subscriber).ok_or_else(missing)?;
+        let subscription =
+            self.state.subscriptions.get(subscriber).ok_or_else(|| missing(subscriber))?;
         subscription.judge_unsubscribe(self.occupancy(subscriber), unsubscribe.number)?;
         let change = Change::Unsubscribed(subscriber.to_string());
         self.recorder.append(&self.state, change, Urgency::Bookkeeping)?;
@@ -305,15 +307,16 @@ impl Serving {
         {
             let number = attachment.number;
             tracing::debug!(topic = ?self.name, ?subscriber, %number, %reason, ?label, "detached");
+            self.mark_idle(subscriber);
         }
         Some(attachment)
     }
 
-    fn occupancy(&self, subscriber: &SubscriberId) -> Occupancy {
+    pub(super) fn occupancy(&self, subscriber: &SubscriberId) -> Occupancy {
         self.seats.get(subscriber).map_or(Occupancy::Free, Seat::occupancy)
     }
 
-    fn occupant_key(&self, subscriber: &SubscriberId) -> Option<AttachmentKey> {
+    pub(super) fn occupant_key(&self, subscriber: &SubscriberId) -> Option<AttachmentKey> {
         Some(self.seats.get(subscriber)?.occupant.as_ref()?.key)
     }
 }

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use owlpost_protocol::{AttachmentNumber, Batch, Bookmark, Handle, MessageId, SubscriberId};
-use owlpost_server::Channel;
+use owlpost_protocol::{
+    AttachmentNumber, Batch, Bookmark, Handle, MessageId, SubscriberId, admin::TopicRequest,
+};
+use owlpost_server::{Channel, Responder};
 
 use super::{
     cache::{Cache, Shelf},
@@ -51,10 +53,13 @@ pub(super) enum Errand {
     Read(MessageId),
     WaitForRoom(Channel),
     Tick,
+    Admin(TopicRequest, Responder),
 }
 
 pub(super) struct Delivery {
     shelf: Shelf,
+    /// The oldest message that is kept.
+    pub(super) first_id: MessageId,
     /// The last durable message.
     pub(super) last_id: MessageId,
     pub(super) attachments: BTreeMap<AttachmentKey, Attachment>,
@@ -78,9 +83,10 @@ struct Parcel {
 }
 
 impl Delivery {
-    pub(super) fn new(shelf: Shelf, last_id: MessageId) -> Self {
+    pub(super) fn new(shelf: Shelf, first_id: MessageId, last_id: MessageId) -> Self {
         Self {
             shelf,
+            first_id,
             last_id,
             attachments: BTreeMap::new(),
             awaiting_room: BTreeMap::new(),
@@ -153,6 +159,7 @@ impl Delivery {
     ) -> Option<()> {
         let attachment =
             self.attachments.get_mut(&key).filter(|a| a.is_answered && !a.is_queued)?;
+        attachment.pace.skip_to(self.first_id);
         let allowance = attachment.pace.allowance(self.last_id)?;
         let parcel = parcel.get_or_insert_with(|| Parcel::new(attachment.channel.clone()));
         let from = allowance.from;

@@ -1,6 +1,8 @@
 //! The entries of a topic's log: a format byte, a length-prefixed protobuf head, and for a batch its
 //! records as the publisher packed them.
 
+use std::time::Duration;
+
 use bytes::{Buf, Bytes};
 use owlpost_protocol::{AttachmentNumber, Batch, MessageId, Records};
 use prost::{Message, Oneof};
@@ -14,8 +16,52 @@ pub(super) struct Head {
     /// The position of the latest snapshot, where replay starts.
     #[prost(uint64, tag = "1")]
     pub(super) snapshot_position: u64,
-    #[prost(oneof = "Change", tags = "2, 3, 4, 5, 6, 7")]
+    #[prost(oneof = "Change", tags = "2, 3, 4, 5, 6, 7, 8")]
     pub(super) change: Option<Change>,
+    /// The topic just before this entry. It lets the log be searched by time and by size.
+    #[prost(message, required, tag = "15")]
+    pub(super) before: Mark,
+}
+
+/// How far a topic had got at some point.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(super) struct Mark {
+    #[prost(uint64, tag = "1")]
+    pub(super) last_id: MessageId,
+    /// That message's time.
+    #[prost(uint64, tag = "2")]
+    pub(super) time_micros: u64,
+    /// The size of every message up to it.
+    #[prost(uint64, tag = "3")]
+    pub(super) bytes: u64,
+}
+
+impl Mark {
+    pub(super) fn after(self, batch: &BatchHead) -> Self {
+        let (last_id, bytes) = (self.last_id + batch.count, self.bytes + batch.bytes);
+        Self { last_id, time_micros: batch.time_micros, bytes }
+    }
+}
+
+/// What retention and administrators have made of a topic.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(super) struct Keeping {
+    /// The entries before this are not needed, unless the latest snapshot is among them.
+    #[prost(uint64, tag = "1")]
+    pub(super) position: u64,
+    /// The messages up to here have been dropped.
+    #[prost(message, required, tag = "2")]
+    pub(super) dropped: Mark,
+    /// The end of the first batch that has not.
+    #[prost(message, optional, tag = "3")]
+    pub(super) oldest: Option<Mark>,
+    #[prost(uint64, optional, tag = "4")]
+    pub(super) max_age_micros: Option<u64>,
+    #[prost(uint64, optional, tag = "5")]
+    pub(super) max_bytes: Option<u64>,
+    /// Whoever finds this deletes the log.
+    #[prost(bool, tag = "6")]
+    pub(super) is_deleted: bool,
 }
 
 #[derive(Oneof)]
@@ -35,6 +81,8 @@ pub(super) enum Change {
     /// entry counts only if all of its pieces follow each other.
     #[prost(message, tag = "7")]
     Piece(Piece),
+    #[prost(message, tag = "8")]
+    Keeping(Keeping),
 }
 
 #[derive(Clone, Copy, Message)]
@@ -49,10 +97,10 @@ pub(super) struct Piece {
 pub(super) struct Snapshot {
     #[prost(uint64, tag = "1")]
     pub(super) first_epoch: u64,
-    #[prost(uint64, tag = "2")]
-    pub(super) last_id: MessageId,
-    #[prost(uint64, tag = "3")]
-    pub(super) last_time_micros: u64,
+    #[prost(message, required, tag = "2")]
+    pub(super) end: Mark,
+    #[prost(message, required, tag = "3")]
+    pub(super) keeping: Keeping,
     #[prost(message, repeated, tag = "4")]
     pub(super) subscriptions: Vec<StoredSubscription>,
     #[prost(message, repeated, tag = "5")]
@@ -69,6 +117,8 @@ pub(super) struct BatchHead {
     pub(super) count: u64,
     #[prost(message, optional, tag = "4")]
     pub(super) sequence: Option<StoredSequence>,
+    #[prost(uint64, tag = "5")]
+    pub(super) bytes: u64,
 }
 
 #[derive(Clone, Copy, Message)]
@@ -126,6 +176,10 @@ pub(super) struct StoredSubscription {
     pub(super) window: Option<u32>,
     #[prost(btree_map = "string, bytes", tag = "9")]
     pub(super) options: std::collections::BTreeMap<String, Vec<u8>>,
+    #[prost(uint64, optional, tag = "10")]
+    pub(super) expiry_micros: Option<u64>,
+    #[prost(uint64, optional, tag = "11")]
+    pub(super) idle_since_micros: Option<u64>,
 }
 
 #[derive(Message)]
@@ -180,6 +234,15 @@ impl From<Number> for AttachmentNumber {
     fn from(number: Number) -> Self {
         Self::new(number.epoch, number.counter)
     }
+}
+
+/// Too long a time becomes `u64::MAX`, which is never reached.
+pub(super) fn to_micros(duration: Duration) -> u64 {
+    duration.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+pub(super) fn from_micros(micros: u64) -> Duration {
+    if micros == u64::MAX { Duration::MAX } else { Duration::from_micros(micros) }
 }
 
 pub(super) fn damaged(cause: impl std::fmt::Display) -> StoreError {

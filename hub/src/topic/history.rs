@@ -1,11 +1,14 @@
 //! Reads old messages from a topic's log, for clients that are behind the cache.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use owlpost_protocol::{Batch, MessageId};
 use parking_lot::Mutex;
 
-use super::{READ_BYTES, entry};
+use super::{
+    READ_BYTES,
+    entry::{self, Change, Head, Mark},
+};
 use crate::store::{Log, StoreError};
 
 /// About as many clients can catch up on one topic without searching for each read.
@@ -33,6 +36,42 @@ impl History {
         let batches = self.read_at(self.log.find(id).await?, id).await?;
         batches
             .ok_or_else(|| StoreError::Damaged(format!("message {id} is not where the index says")))
+    }
+
+    /// The topic as it was after the batch that holds message `id`.
+    pub(super) async fn mark_after(&self, id: MessageId) -> Result<Mark, StoreError> {
+        Ok(self.marks(self.log.find(id).await?).await?.1)
+    }
+
+    /// The first of `positions` whose entry is not `is_before`, which is told the topic before and
+    /// after it; and the topic before that entry. `None` if that is the first of them.
+    pub(super) async fn partition(
+        &self,
+        mut positions: Range<u64>,
+        is_before: impl Fn(Mark, Mark) -> bool,
+    ) -> Result<Option<(u64, Mark)>, StoreError> {
+        let mut found = None;
+        while !positions.is_empty() {
+            let middle = positions.start.midpoint(positions.end);
+            let (before, after) = self.marks(middle).await?;
+            if is_before(before, after) {
+                positions.start = middle + 1;
+                found = Some((middle + 1, after));
+            } else {
+                positions.end = middle;
+            }
+        }
+        Ok(found)
+    }
+
+    async fn marks(&self, position: u64) -> Result<(Mark, Mark), StoreError> {
+        let entry = self.log.read(position, 0).await?.swap_remove(0);
+        Ok(match entry::decode(entry)?.0 {
+            Head { before, change: Some(Change::Batch(batch)), .. } => {
+                (before, before.after(&batch))
+            }
+            Head { before, .. } => (before, before),
+        })
     }
 
     /// `None` unless the first batch that is read holds message `id`.

@@ -4,6 +4,7 @@
 //! lock waits. What has to wait (for a sync, a read or a slow client) is left for the topic's
 //! driver, in [`OwnedTopic::run`].
 
+mod administering;
 mod attaching;
 mod cache;
 mod delivery;
@@ -13,11 +14,17 @@ mod pace;
 mod producers;
 mod publishing;
 mod recorder;
+mod retention;
 mod rules;
 mod serving;
 mod state;
+mod summary;
+mod tidying;
 
-use std::{convert::Infallible, future::pending, pin::pin, sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use cache::Cache;
 use delivery::{AttachmentKey, Errand};
@@ -28,6 +35,7 @@ use owlpost_server::Call;
 use parking_lot::Mutex;
 use recorder::Recorder;
 use serving::Serving;
+pub(crate) use summary::Summary;
 use tokio::{
     sync::{Notify, Semaphore},
     time::Instant,
@@ -35,7 +43,7 @@ use tokio::{
 
 use crate::{
     HubConfig,
-    store::{Log, StoreError},
+    store::{Log, StoreError, record::Record},
 };
 
 /// Acks that nobody flushes are logged this long after the first of them. It bounds what a crash
@@ -62,6 +70,20 @@ impl Environment {
         let cache = Cache::new(config.cache_bytes.max(MAX_READS * READ_BYTES));
         Self { config, cache, reads: Semaphore::new(MAX_READS) }
     }
+
+    pub(crate) fn now_micros(&self) -> u64 {
+        entry::to_micros(self.config.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default())
+    }
+}
+
+/// Why a topic asks to be released.
+#[derive(Debug)]
+pub(crate) enum Exit {
+    Failed(StoreError),
+    /// An administrator wants it on this hub, or on any other.
+    HandOver(Option<String>),
+    /// Its deletion is durable, and its log is still to go.
+    Deleted,
 }
 
 pub(crate) struct OwnedTopic {
@@ -81,9 +103,16 @@ impl OwnedTopic {
         environment: Arc<Environment>,
     ) -> Result<Self, StoreError> {
         let (recorder, state) = Recorder::replay(log.clone(), epoch).await?;
-        let serving = Mutex::new(Serving::new(name, epoch, state, recorder, environment.clone()));
+        let mut serving = Serving::new(name, epoch, state, recorder, environment.clone());
+        serving.mark_all_idle();
+        let serving = Mutex::new(serving);
         let history = History::new(log.clone());
         Ok(Self { serving, log, history, environment, has_errands: Notify::new() })
+    }
+
+    /// Whether an earlier owner had begun to delete it.
+    pub(crate) fn is_deleted(&self) -> bool {
+        self.serving.lock().state.keeping.is_deleted
     }
 
     pub(crate) fn call(&self, call: Call) {
@@ -113,20 +142,21 @@ impl OwnedTopic {
         }
     }
 
-    fn with(&self, change: impl FnOnce(&mut Serving)) {
+    fn with<T>(&self, change: impl FnOnce(&mut Serving) -> T) -> T {
         let mut serving = self.serving.lock();
-        change(&mut serving);
+        let result = change(&mut serving);
         if serving.has_errands() {
             self.has_errands.notify_one();
         }
+        result
     }
 
-    /// Drives the topic until its log fails.
-    pub(crate) async fn run(&self) -> StoreError {
+    /// Drives the topic for as long as it can be served.
+    pub(crate) async fn run(&self) -> Exit {
         tokio::select! {
             biased;
-            error = self.follow_log() => error,
-            never = self.run_errands() => match never {},
+            error = self.follow_log() => Exit::Failed(error),
+            exit = self.run_errands() => exit,
         }
     }
 
@@ -134,12 +164,13 @@ impl OwnedTopic {
     pub(crate) async fn close(&self, reason: EndReason) {
         let last = self.serving.lock().close(reason);
         let finish = async {
-            if let Some(last) = last
-                && let Ok(end) = self.log.durable(last).await
-            {
+            if let Some(last) = last {
+                let Ok(end) = self.log.durable(last).await else { return };
                 self.serving.lock().handle_durable(end);
             }
-            self.log.close().await;
+            let summary = self.log.held().ok().filter(|_| reason != EndReason::Deleted);
+            let summary = summary.map(|held| self.serving.lock().summary(held.start).to_stored());
+            self.log.close(summary.unwrap_or_default()).await;
         };
         let _ = tokio::time::timeout(CLOSE_TIMEOUT, finish).await;
         self.serving.lock().abandon();
@@ -158,22 +189,27 @@ impl OwnedTopic {
         }
     }
 
-    async fn run_errands(&self) -> Infallible {
+    async fn run_errands(&self) -> Exit {
         let mut running = FuturesUnordered::new();
         loop {
             let errands = self.serving.lock().take_errands();
             running.extend(errands.into_iter().map(|errand| self.run_errand(errand).boxed()));
-            let finished = async {
-                if running.next().await.is_none() {
-                    pending().await
-                }
-            };
-            futures_util::future::select(pin!(finished), pin!(self.has_errands.notified())).await;
+
+            tokio::select! {
+                biased;
+                Some(exit) = running.next() => if let Some(exit) = exit {
+                    return exit;
+                },
+                () = self.has_errands.notified() => {}
+            }
         }
     }
 
-    async fn run_errand(&self, errand: Errand) {
+    async fn run_errand(&self, errand: Errand) -> Option<Exit> {
         match errand {
+            Errand::Admin(request, responder) => {
+                return Box::pin(self.administer(request, responder)).await;
+            }
             Errand::Tick => {
                 tokio::time::sleep(TICK).await;
                 self.serving.lock().handle_tick(Instant::now());
@@ -188,5 +224,6 @@ impl OwnedTopic {
                 self.serving.lock().handle_read(id, batches);
             }
         }
+        None
     }
 }

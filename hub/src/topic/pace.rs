@@ -43,6 +43,14 @@ impl Pace {
         self.first_unacked = self.first_unacked.max(cursor.saturating_add(1));
     }
 
+    /// Passes over the messages before `id`.
+    pub(super) fn skip_to(&mut self, id: MessageId) {
+        // The window moves along, or messages that were never sent would use it up.
+        let skipped = id.saturating_sub(self.next_id);
+        self.next_id += skipped;
+        self.first_unacked += skipped;
+    }
+
     /// What may be delivered of a topic that ends at `last_id`.
     pub(super) fn allowance(&mut self, last_id: MessageId) -> Option<Allowance> {
         let window_end = self.window.map_or(u64::MAX, |w| self.first_unacked.saturating_add(w));
@@ -50,11 +58,7 @@ impl Pace {
         if self.next_id > last_id || self.credit <= 0 || max_count == 0 {
             return None;
         }
-        let backlog = last_id + 1 - self.next_id;
-        let skipped = self.bound.map_or(0, |bound| backlog.saturating_sub(bound));
-        // The window moves along, or messages that were never sent would use it up.
-        self.next_id += skipped;
-        self.first_unacked += skipped;
+        self.skip_to(self.bound.map_or(0, |bound| (last_id + 1).saturating_sub(bound)));
         Some(Allowance { from: self.next_id, max_count, credit: self.credit as u64 })
     }
 
@@ -91,7 +95,7 @@ mod tests {
         let mut pace = pace(1, 0, 0);
         assert_eq!(drain(&mut pace, 9), [1]);
         pace.grant(1);
-        assert_eq!(drain(&mut pace, 9), []);
+        assert!(drain(&mut pace, 9).is_empty());
         pace.grant(u64::MAX);
         pace.grant(u64::MAX);
         assert_eq!(drain(&mut pace, 3), [2, 3]);

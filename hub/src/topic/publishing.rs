@@ -1,7 +1,5 @@
 //! Handles publishes.
 
-use std::time::UNIX_EPOCH;
-
 use owlpost_protocol::{Batch, Error, Publish, Published, Reply};
 
 use super::{
@@ -16,8 +14,7 @@ impl Serving {
     pub(super) fn publish(&mut self, publish: Publish) -> Result<Reply, Error> {
         let config = &self.environment.config;
         let lifetime = config.producer_lifetime;
-        let now = config.clock.now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let time_micros = self.state.last_time_micros.max(now.as_micros() as u64);
+        let time_micros = self.state.end.time_micros.max(self.environment.now_micros());
         let count = publish.records.count();
         let published =
             |id, is_repeat| Ok(Reply::Published(Published::new(id, is_repeat, lifetime)));
@@ -32,13 +29,14 @@ impl Serving {
         }
         publish.records.check_properties()?;
 
-        let first_id = self.state.last_id + 1;
+        let first_id = self.state.end.last_id + 1;
         let sequence = publish.sequence.map(|sequence| StoredSequence {
             producer: sequence.producer.0.into(),
             epoch: sequence.epoch,
             first: sequence.first,
         });
-        let head = BatchHead { first_id, time_micros, count, sequence };
+        let bytes = publish.records.as_bytes().len() as u64;
+        let head = BatchHead { first_id, time_micros, count, sequence, bytes };
         // The state changes only once the log has taken the batch, so that the retry of a refused
         // one is not mistaken for a repeat.
         self.recorder.append_batch(&self.state, head, publish.records.as_bytes())?;

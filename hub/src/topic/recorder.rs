@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{
     READ_BYTES,
-    entry::{self, Change, Head, Piece},
+    entry::{self, Change, Head, Keeping, Mark, Piece},
     state::TopicState,
 };
 use crate::store::{Entry, Log, MAX_ENTRY_BYTES, StoreError, Urgency};
@@ -44,7 +44,7 @@ impl Recorder {
             Self { log, end, snapshot_position: 0, snapshot_bytes: 0, weight_since_snapshot: 0 };
         let mut state = TopicState { first_epoch: epoch, ..TopicState::default() };
         let Some(last) = end.checked_sub(1) else {
-            recorder.snapshot(&state)?;
+            recorder.snapshot(&state, Urgency::Ordinary)?;
             recorder.log.durable(0).await?;
             return Ok((recorder, state));
         };
@@ -81,8 +81,14 @@ impl Recorder {
         records: &[u8],
     ) -> Result<(), StoreError> {
         self.snapshot_if_due(state);
-        let (change, key) = (Change::Batch(head), state.last_id + head.count);
-        self.write(self.snapshot_position, change, records, key, Urgency::Ordinary).map(drop)
+        self.write(
+            self.snapshot_position,
+            state.end,
+            Change::Batch(head),
+            records,
+            Urgency::Ordinary,
+        )
+        .map(drop)
     }
 
     /// Queues any other change. Replaying it must be harmless if `state` already shows it.
@@ -93,28 +99,52 @@ impl Recorder {
         urgency: Urgency,
     ) -> Result<(), StoreError> {
         self.snapshot_if_due(state);
-        self.write(self.snapshot_position, change, &[], state.last_id, urgency).map(drop)
+        self.write(self.snapshot_position, state.end, change, &[], urgency).map(drop)
+    }
+
+    /// Queues a change of what is kept, and makes it in `state`.
+    pub(super) fn keep(
+        &mut self,
+        state: &mut TopicState,
+        keeping: Keeping,
+    ) -> Result<(), StoreError> {
+        self.append(state, Change::Keeping(keeping), Urgency::Bookkeeping)?;
+        state.keeping = keeping;
+        Ok(())
+    }
+
+    /// Takes a snapshot if the latest would hold back what `state` has dropped. Returns the position
+    /// before which the log can be trimmed, once all of it is durable.
+    pub(super) fn prepare_trim(&mut self, state: &TopicState) -> u64 {
+        if state.keeping.position > self.snapshot_position {
+            self.log.split();
+            let _ = self.snapshot(state, Urgency::Bookkeeping);
+        }
+        state.keeping.position.min(self.snapshot_position)
+    }
+
+    pub(super) fn snapshot_position(&self) -> u64 {
+        self.snapshot_position
     }
 
     /// Spares the next owner a long replay, during which the topic's clients would be waiting.
     pub(super) fn snapshot_for_heir(&mut self, state: &TopicState) {
         if self.weight_since_snapshot >= 2 * READ_WEIGHT.max(self.snapshot_bytes) {
-            let _ = self.snapshot(state);
+            let _ = self.snapshot(state, Urgency::Ordinary);
         }
     }
 
     fn snapshot_if_due(&mut self, state: &TopicState) {
         if self.weight_since_snapshot >= SNAPSHOT_AFTER_BYTES.max(4 * self.snapshot_bytes) {
             // If there is no room, replay starts further back until the next attempt.
-            let _ = self.snapshot(state);
+            let _ = self.snapshot(state, Urgency::Ordinary);
             self.weight_since_snapshot = 0;
         }
     }
 
-    fn snapshot(&mut self, state: &TopicState) -> Result<(), StoreError> {
+    fn snapshot(&mut self, state: &TopicState, urgency: Urgency) -> Result<(), StoreError> {
         let (position, change) = (self.end, Change::Snapshot(state.snapshot()));
-        self.snapshot_bytes =
-            self.write(position, change, &[], state.last_id, Urgency::Ordinary)?;
+        self.snapshot_bytes = self.write(position, state.end, change, &[], urgency)?;
         (self.snapshot_position, self.weight_since_snapshot) = (position, 0);
         Ok(())
     }
@@ -123,12 +153,13 @@ impl Recorder {
     fn write(
         &mut self,
         snapshot_position: u64,
+        before: Mark,
         change: Change,
         records: &[u8],
-        key: u64,
         urgency: Urgency,
     ) -> Result<usize, StoreError> {
-        let head = entry::encode(&Head { snapshot_position, change: Some(change) });
+        let key = before.last_id + if let Change::Batch(batch) = &change { batch.count } else { 0 };
+        let head = entry::encode(&Head { snapshot_position, change: Some(change), before });
         let bytes = head.len() + records.len();
         if bytes <= MAX_ENTRY_BYTES {
             self.end = self.log.append(Entry { key, parts: &[&head, records], urgency })? + 1;
@@ -144,6 +175,7 @@ impl Recorder {
                         self.snapshot_position
                     },
                     change: Some(Change::Piece(Piece { index: index as u64, is_last })),
+                    before,
                 });
                 self.end = self.log.append(Entry { key, parts: &[&head, content], urgency })? + 1;
             }

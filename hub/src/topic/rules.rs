@@ -26,6 +26,8 @@ pub(super) struct Subscription {
     pub(super) latest: Holder,
     /// Acks count from this attachment on: the first since the holder last changed.
     pub(super) acks_from: AttachmentNumber,
+    /// When its last attachment ended. `None` while one lasts, or if its owner crashed meanwhile.
+    pub(super) idle_since_micros: Option<u64>,
 }
 
 /// Whether the latest attachment still lasts.
@@ -103,6 +105,7 @@ impl Subscription {
             newest: creation,
             latest: creation,
             acks_from: number,
+            idle_since_micros: None,
         }
     }
 
@@ -113,7 +116,11 @@ impl Subscription {
         number: AttachmentNumber,
         last_id: MessageId,
     ) -> Result<Self, Error> {
-        let mut next = Self { preferences: self.preferences.merged(&attach.preferences)?, ..*self };
+        let mut next = Self {
+            preferences: self.preferences.merged(&attach.preferences)?,
+            idle_since_micros: None,
+            ..*self
+        };
         if let Some(position) = attach.acked {
             // A carried ack that no longer counts is no reason to refuse the attach.
             let _ = next.ack(position, last_id);
@@ -132,7 +139,8 @@ impl Subscription {
     /// Moves the cursor forwards to `position`, and says whether it moved.
     pub(super) fn ack(&mut self, position: Position, last_id: MessageId) -> Result<bool, Error> {
         if position.number < self.acks_from {
-            return Err(Error::new(ErrorKind::Superseded, "another holder has attached since"));
+            let why = "another holder has attached since, or the cursor has been moved";
+            return Err(Error::new(ErrorKind::Superseded, why));
         }
         if position.id <= self.cursor {
             return Ok(false);

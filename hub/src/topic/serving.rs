@@ -9,6 +9,7 @@ use std::{
 
 use owlpost_protocol::{
     Batch, EndReason, Error, ErrorKind, Handle, MessageId, Operation, Reply, SubscriberId, Topic,
+    admin::AdminRequest,
 };
 use owlpost_server::{Call, Channel, Responder};
 use tokio::time::Instant;
@@ -70,7 +71,11 @@ impl Serving {
         Self {
             name,
             epoch,
-            delivery: Delivery::new(environment.cache.new_shelf(), state.last_id),
+            delivery: Delivery::new(
+                environment.cache.new_shelf(),
+                state.first_id(),
+                state.end.last_id,
+            ),
             environment,
             state,
             durable_end: recorder.end(),
@@ -85,12 +90,28 @@ impl Serving {
         }
     }
 
+    pub(super) fn check_open(&self) -> Result<(), Error> {
+        let state = match (self.state.keeping.is_deleted, self.is_closed) {
+            (true, _) => "being deleted",
+            (_, true) => "moving",
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::Unavailable, format!("the topic is {state}")))
+    }
+
     pub(super) fn call(&mut self, Call { operation, responder, .. }: Call) {
-        if self.is_closed {
-            return responder.send(Err(Error::new(ErrorKind::Unavailable, "the topic is moving")));
+        if let Err(error) = self.check_open() {
+            return responder.send(Err(error));
         }
-        self.was_used = true;
+        // Looking at a topic does not keep it loaded.
+        self.was_used |= !matches!(operation, Operation::Admin(_));
         let result = match operation {
+            Operation::Admin(request) => match *request {
+                AdminRequest::Topic(_, request) => {
+                    return self.delivery.errands.push(Errand::Admin(request, responder));
+                }
+                _ => Err(Error::new(ErrorKind::Invalid, "the call is not about a topic")),
+            },
             Operation::Attach(attach) => return self.attach(attach, responder),
             Operation::Read(read) => return self.read(&read, responder),
             Operation::Publish(publish) => self.publish(publish),
@@ -161,6 +182,10 @@ impl Serving {
 
     pub(super) fn handle_read(&mut self, id: MessageId, result: Result<Vec<Batch>, StoreError>) {
         let batches = result.unwrap_or_else(|error| {
+            if id < self.delivery.first_id {
+                // Retention has overtaken the read, and its attachments move on.
+                return Vec::new();
+            }
             tracing::error!(topic = ?self.name, id, %error, "cannot read a message");
             let is_damage = Error::from(error).kind() == ErrorKind::Damaged;
             let reason = if is_damage { EndReason::Damaged } else { EndReason::Disconnected };
@@ -215,7 +240,7 @@ impl Serving {
         Ok(())
     }
 
-    fn log_all_changes(&mut self) -> Result<(), StoreError> {
+    pub(super) fn log_all_changes(&mut self) -> Result<(), StoreError> {
         let changed = self.unlogged.iter().filter(|(_, change)| **change == Unlogged::Everything);
         for subscriber in changed.map(|(subscriber, _)| subscriber.clone()).collect::<Vec<_>>() {
             self.log_changes(&subscriber, Urgency::Bookkeeping)?;

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use owlpost_protocol::{HolderId, MessageId, Preferences, SubscriberId};
 
 use super::{
-    entry::{BatchHead, Change, Snapshot, StoredHolder, StoredSubscription, damaged},
+    entry::{
+        BatchHead, Change, Keeping, Mark, Snapshot, StoredHolder, StoredSubscription, damaged,
+        from_micros, to_micros,
+    },
     producers::Producers,
     rules::{Holder, Subscription},
 };
@@ -16,16 +19,21 @@ use crate::store::StoreError;
 pub(super) struct TopicState {
     /// The epoch of the owner that created the topic. Anything older is from before a deletion.
     pub(super) first_epoch: u64,
-    pub(super) last_id: MessageId,
-    pub(super) last_time_micros: u64,
+    pub(super) end: Mark,
+    pub(super) keeping: Keeping,
     pub(super) producers: Producers,
     pub(super) subscriptions: BTreeMap<SubscriberId, Subscription>,
 }
 
 impl TopicState {
+    /// The oldest message that is kept, or the next to come.
+    pub(super) fn first_id(&self) -> MessageId {
+        self.keeping.dropped.last_id + 1
+    }
+
     pub(super) fn add_batch(&mut self, head: &BatchHead) {
-        self.last_id += head.count;
-        self.last_time_micros = head.time_micros;
+        self.end = self.end.after(head);
+        self.keeping.oldest.get_or_insert(self.end);
         self.producers.add_batch(head);
     }
 
@@ -35,15 +43,18 @@ impl TopicState {
                 let subscriptions = snapshot.subscriptions.into_iter().map(restore_subscription);
                 *self = Self {
                     first_epoch: snapshot.first_epoch,
-                    last_id: snapshot.last_id,
-                    last_time_micros: snapshot.last_time_micros,
+                    end: snapshot.end,
+                    keeping: snapshot.keeping,
                     producers: Producers::restore(snapshot.producers),
                     subscriptions: subscriptions.collect::<Result<_, _>>()?,
                 };
             }
-            Change::Batch(head) if head.first_id == self.last_id + 1 => self.add_batch(&head),
+            Change::Batch(head) if head.first_id == self.end.last_id + 1 => self.add_batch(&head),
             Change::Batch(head) => {
-                return Err(damaged(format!("message {} follows {}", head.first_id, self.last_id)));
+                return Err(damaged(format!(
+                    "message {} follows {}",
+                    head.first_id, self.end.last_id
+                )));
             }
             Change::Subscription(stored) => {
                 self.subscriptions.extend([restore_subscription(stored)?])
@@ -56,6 +67,7 @@ impl TopicState {
                 }
             }
             Change::Unsubscribed(subscriber) => drop(self.subscriptions.remove(&*subscriber)),
+            Change::Keeping(keeping) => self.keeping = keeping,
             Change::Piece(_) => return Err(damaged("it is a piece of a piece")),
         }
         Ok(())
@@ -64,8 +76,8 @@ impl TopicState {
     pub(super) fn snapshot(&self) -> Snapshot {
         Snapshot {
             first_epoch: self.first_epoch,
-            last_id: self.last_id,
-            last_time_micros: self.last_time_micros,
+            end: self.end,
+            keeping: self.keeping,
             subscriptions: self
                 .subscriptions
                 .iter()
@@ -82,7 +94,7 @@ pub(super) fn store_subscription(
 ) -> StoredSubscription {
     let holder =
         |holder: Holder| StoredHolder { id: holder.id.0.into(), number: holder.number.into() };
-    let Preferences { bound, window, options, .. } = &subscription.preferences;
+    let Preferences { bound, window, expiry, options, .. } = &subscription.preferences;
     StoredSubscription {
         subscriber: id.to_string(),
         cursor: subscription.cursor,
@@ -92,6 +104,8 @@ pub(super) fn store_subscription(
         acks_from: subscription.acks_from.into(),
         bound: *bound,
         window: *window,
+        expiry_micros: expiry.map(to_micros),
+        idle_since_micros: subscription.idle_since_micros,
         options: options.iter().map(|(key, value)| (key.clone(), value.to_vec())).collect(),
     }
 }
@@ -102,6 +116,7 @@ fn restore_subscription(
     let holder = |h: StoredHolder| Holder { id: HolderId(h.id.into()), number: h.number.into() };
     let mut preferences = Preferences::default();
     (preferences.bound, preferences.window) = (stored.bound, stored.window);
+    preferences.expiry = stored.expiry_micros.map(from_micros);
     preferences.options =
         stored.options.into_iter().map(|(key, value)| (key, value.into())).collect();
     let subscription = Subscription {
@@ -111,6 +126,7 @@ fn restore_subscription(
         newest: holder(stored.newest),
         latest: holder(stored.latest),
         acks_from: stored.acks_from.into(),
+        idle_since_micros: stored.idle_since_micros,
     };
     Ok((SubscriberId::new(stored.subscriber).map_err(damaged)?, subscription))
 }

@@ -13,9 +13,13 @@ use owlpost_hub::{
 use owlpost_ledger::simulation::{Cluster, Fate};
 use owlpost_server::Readiness;
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::{Simulation, session::Session};
+use super::{
+    Simulation,
+    session::{Session, Trap},
+};
 use crate::recorded_owner;
 
 struct RunningHub {
@@ -98,6 +102,20 @@ impl SimulatedCluster {
         self.cut_from_zookeeper(hub);
         self.set_cut_from_bookies(hub, true);
         self.hubs[hub] = None;
+    }
+
+    /// Lets a hub store `writes` changes to its procedures, and stops it before or after the next. The
+    /// receiver hears when that has happened.
+    pub fn trap_procedure_write(
+        &self,
+        hub: usize,
+        writes: usize,
+        is_after: bool,
+    ) -> oneshot::Receiver<()> {
+        let (sprung, receiver) = oneshot::channel();
+        *self.running(hub).session.trap.lock() =
+            Some(Trap { commits_left: writes, is_after, sprung });
+        receiver
     }
 
     /// SIGTERM, and the wait for the exit.

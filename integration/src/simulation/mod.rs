@@ -96,7 +96,7 @@ impl Simulation {
     fn hub_config(&self, address: &str) -> HubConfig {
         let mut config = HubConfig::new(address);
         (config.random, config.server.random) = (self.random.clone(), self.random.clone());
-        config.clock = self.clock.clone();
+        (config.clock, config.dialer) = (self.clock.clone(), self.network.clone());
         (self.configure)(&mut config);
         config
     }

@@ -7,13 +7,24 @@ use bytes::Bytes;
 use owlpost::Random;
 use owlpost_hub::store::{Metadata, StoreError, Version, Versioned, Watch};
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::{oneshot, watch},
+    time::sleep,
+};
+
+/// Makes one commit hang, before or after it takes effect.
+pub(super) struct Trap {
+    pub(super) commits_left: usize,
+    pub(super) is_after: bool,
+    pub(super) sprung: oneshot::Sender<()>,
+}
 
 pub(super) struct Session {
     inner: Arc<dyn Metadata>,
     random: Arc<dyn Random>,
     is_cut: watch::Sender<bool>,
     announcement: Mutex<Option<Bytes>>,
+    pub(super) trap: Mutex<Option<Trap>>,
 }
 
 impl Session {
@@ -23,6 +34,7 @@ impl Session {
             random,
             is_cut: watch::Sender::new(false),
             announcement: Mutex::default(),
+            trap: Mutex::default(),
         })
     }
 
@@ -86,6 +98,33 @@ impl Metadata for Session {
 
     async fn delete(&self, key: &str, expected: Version) -> Result<(), StoreError> {
         self.ask(self.inner.delete(key, expected)).await
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Vec<String>, StoreError> {
+        self.ask(self.inner.list(prefix)).await
+    }
+
+    async fn commit(
+        &self,
+        lease: &str,
+        version: Version,
+        changes: Vec<(String, Option<Bytes>)>,
+    ) -> Result<(), StoreError> {
+        let is_due = |trap: &mut Trap| {
+            let left = trap.commits_left;
+            trap.commits_left = left.saturating_sub(1);
+            left == 0
+        };
+        let (trap, commit) = (
+            self.trap.lock().take_if(is_due),
+            self.ask(self.inner.commit(lease, version, changes)),
+        );
+        let Some(trap) = trap else { return commit.await };
+        if trap.is_after {
+            commit.await?;
+        }
+        let _ = trap.sprung.send(());
+        std::future::pending().await
     }
 
     async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError> {

@@ -1,45 +1,13 @@
 //! `owlpost pub` and `owlpost sub`, and their configuration.
 
-use std::{
-    fs,
-    process::{Output, Stdio},
-};
+use std::fs;
 
 use owlpost::Mode;
 use owlpost_integration::{private_host, soon};
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    process::Command,
-};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use crate::support::*;
-
-fn command(server: &str, args: &str) -> Command {
-    let mut command = owlpost().command(&args.split(' ').collect::<Vec<_>>());
-    command.env("OWLPOST_SERVER", server).env("OWLPOST_PORT", "tcp://set-by-kubernetes");
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    command
-}
-
-async fn run(server: &str, args: &str, input: &[u8]) -> Output {
-    let mut child = command(server, args).spawn().unwrap();
-    let _may_stop_reading = child.stdin.take().unwrap().write_all(input).await;
-    soon(child.wait_with_output()).await.unwrap()
-}
-
-/// Runs a command that must succeed, and returns its output and its remarks.
-async fn succeed(server: &str, args: &str, input: &[u8]) -> (String, String) {
-    let Output { status, stdout, stderr } = run(server, args, input).await;
-    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert!(status.success(), "{args}: {stderr}");
-    (stdout, stderr)
-}
-
-fn complaint(output: Output) -> String {
-    assert!(!output.status.success());
-    String::from_utf8(output.stderr).unwrap()
-}
 
 #[tokio::test]
 async fn a_hundred_thousand_lines_come_out_byte_for_byte() {

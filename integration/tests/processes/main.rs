@@ -1,8 +1,10 @@
 //! The product as its users meet it: real processes, sockets and files.
 
+mod admin;
 mod attaching;
 mod bad_input;
 mod cluster;
+mod cluster_admin;
 mod commands;
 mod crashes;
 mod delivery;

@@ -1,11 +1,17 @@
 //! What the tests of this package have in common.
 
-use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{
+    ops::RangeInclusive,
+    path::PathBuf,
+    process::{Output, Stdio},
+    time::Duration,
+};
 
 use futures_util::{Stream, StreamExt};
 use owlpost::{Break, Client, Delivery, MessageId, Mode, Subscription};
 use owlpost_integration::{Owlpost, Server, soon};
 use tempfile::TempDir;
+use tokio::{io::AsyncWriteExt, process::Command};
 
 pub(crate) const PROGRAM: &str = env!("CARGO_BIN_EXE_owlpost-under-test");
 
@@ -102,4 +108,36 @@ pub(crate) async fn reattach(subscription: &mut Subscription) -> owlpost::EndRea
     let reason = resume.reason();
     resume.reattach();
     reason
+}
+
+pub(crate) fn command(server: &str, args: &str) -> Command {
+    let mut command = owlpost().command(&args.split(' ').collect::<Vec<_>>());
+    command.env("OWLPOST_SERVER", server).env("OWLPOST_PORT", "tcp://set-by-kubernetes");
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+pub(crate) async fn run(server: &str, args: &str, input: &[u8]) -> Output {
+    let mut child = command(server, args).spawn().unwrap();
+    let _may_stop_reading = child.stdin.take().unwrap().write_all(input).await;
+    soon(child.wait_with_output()).await.unwrap()
+}
+
+/// Runs a command that must succeed, and returns its output and its remarks.
+pub(crate) async fn succeed(server: &str, args: &str, input: &[u8]) -> (String, String) {
+    let Output { status, stdout, stderr } = run(server, args, input).await;
+    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(status.success(), "{args}: {stderr}");
+    (stdout, stderr)
+}
+
+pub(crate) fn complaint(output: Output) -> String {
+    assert!(!output.status.success());
+    String::from_utf8(output.stderr).unwrap()
+}
+
+/// Runs `owlpost admin` with `--json`, and returns its rows.
+pub(crate) async fn admin(server: &str, args: &str) -> Vec<serde_json::Value> {
+    let (output, _) = succeed(server, &format!("admin {args} --json"), b"").await;
+    output.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }

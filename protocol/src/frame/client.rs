@@ -6,7 +6,7 @@ use bytes::Bytes;
 use prost::Message as _;
 
 use super::{
-    REVISION,
+    REVISION, admin_request,
     convert::{millis, mode_from_wire, mode_to_wire},
     stock::StockRequest,
 };
@@ -106,6 +106,7 @@ impl ClientFrame {
 fn encode_operation(operation: &Operation) -> Extension {
     match operation {
         Operation::Ping => Extension::Ping(wire::Empty {}),
+        Operation::Admin(request) => Extension::Admin(Box::new(admin_request::encode(request))),
         Operation::Publish(publish) => Extension::Publish(wire::Publish {
             sequence: publish.sequence.map(|sequence| wire::publish::Sequence {
                 producer: sequence.producer.0.into(),
@@ -187,6 +188,9 @@ impl Received {
                 return Ok(Self::Extended(ClientFrame::Flows(flows)));
             }
             Extension::Ping(_) => Operation::Ping,
+            Extension::Admin(call) => {
+                Operation::Admin(Box::new(admin_request::decode(*call, &request.topic)?))
+            }
             Extension::Publish(publish) => Operation::Publish(Publish {
                 topic: topic()?,
                 records: Records::parse(request.records.unwrap_or_default())?,

@@ -1,12 +1,12 @@
 //! Conversions of the values that frames in both directions hold.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 
 use crate::{
     AttachmentNumber, EndReason, Error, ErrorKind, Mode, Outcome, Position, Preferences, Start,
-    wire,
+    admin::ProcedureStatus, wire,
 };
 
 /// Maps an enum to the wire's enum of the same variants, and back.
@@ -44,6 +44,14 @@ same_variants!(
     [Disconnected, Killed, Deleted, Moved, ShuttingDown, Suspended, Repositioned, Expired, Damaged,]
 );
 
+same_variants!(
+    status_to_wire,
+    status_from_wire,
+    ProcedureStatus,
+    wire::admin_reply::procedure::Status,
+    [Queued, Running, Waiting, RollingBack, Succeeded, Failed, Bypassed,]
+);
+
 // The kinds that arise inside a client cross the wire as `Unavailable`.
 same_variants!(
     kind_to_wire,
@@ -74,6 +82,20 @@ same_variants!(
 
 pub(super) fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+/// The inverse of [`millis`], which keeps "no limit" as it is.
+pub(super) fn duration(millis: u64) -> Duration {
+    if millis == u64::MAX { Duration::MAX } else { Duration::from_millis(millis) }
+}
+
+pub(super) fn micros(time: SystemTime) -> u64 {
+    let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    since_epoch.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+pub(super) fn time(micros: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(micros)
 }
 
 /// A successful response with nothing in it yet.
@@ -196,6 +218,7 @@ impl From<&Preferences> for wire::Preferences {
             message_bound: preferences.bound,
             message_filter: None,
             message_window_size: preferences.window,
+            expiry_ms: preferences.expiry.map(millis),
         }
     }
 }
@@ -208,6 +231,11 @@ impl From<wire::Preferences> for Preferences {
             let value = || Bytes::copy_from_slice(entry.value.as_deref().unwrap_or_default());
             options.entry(entry.key.clone().unwrap_or_default()).or_insert_with(value);
         }
-        Self { bound: preferences.message_bound, window: preferences.message_window_size, options }
+        Self {
+            bound: preferences.message_bound,
+            window: preferences.message_window_size,
+            expiry: preferences.expiry_ms.map(duration),
+            options,
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Frames as checked types. Nothing outside this module handles the generated ones.
 
+mod admin_reply;
+mod admin_request;
 mod client;
 mod convert;
 mod server;

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use prost::Message as _;
 
 use super::{
-    REVISION,
+    REVISION, admin_reply,
     convert::{error_from_wire, millis, reason_from_wire, reason_to_wire, response, stock_refusal},
 };
 use crate::{
@@ -54,6 +54,9 @@ impl ServerFrame {
                 acks_from: attached.acks_from.into(),
                 preferences: (&attached.preferences).into(),
             }),
+            Self::Reply(Ok(Reply::Admin(reply))) => {
+                Extension::Admin(Box::new(admin_reply::encode((**reply).clone())))
+            }
             Self::Reply(Err(error)) => {
                 frame = stock_refusal(txn_id, error);
                 Extension::Refusal(error.into())
@@ -103,6 +106,9 @@ impl ServerFrame {
                 acks_from: attached.acks_from.into(),
                 preferences: attached.preferences.into(),
             }))),
+            Extension::Admin(reply) => {
+                Self::Reply(Ok(Reply::Admin(Box::new(admin_reply::decode(*reply)))))
+            }
             Extension::Refusal(refusal) => {
                 Self::Reply(Err(error_from_wire(refusal, frame.status_msg.unwrap_or_default())))
             }

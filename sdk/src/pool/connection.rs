@@ -263,6 +263,7 @@ impl Exchange {
         let stopped = |_| Error::in_doubt(ErrorKind::Disconnected, "the connection has stopped");
         match ((&mut self.reply).await.map_err(stopped)??, self.registration.take()) {
             (Reply::Done, None) => Ok(Response::Done),
+            (Reply::Admin(reply), None) => Ok(Response::Admin(reply)),
             (Reply::Published(published), None) => Ok(Response::Published(published)),
             (Reply::Attached(attached), Some(registration)) => {
                 Ok(Response::Attached(registration.confirm(attached)))

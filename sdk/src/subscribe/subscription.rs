@@ -4,6 +4,7 @@ use std::{
     fmt,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -65,9 +66,18 @@ impl SubscriptionBuilder {
     }
 
     /// Delivers only the newest this many messages of a backlog, and reports the rest as a
-    /// [`Break::Gap`]. It is stored with the subscription; 0 removes it.
+    /// [`Break::Gap`]. Older ones are not kept for its sake. It is stored with the subscription; 0
+    /// removes it. The operator can set a default and a ceiling.
     pub fn bound(self, messages: u32) -> Self {
         self.with(|attach| attach.preferences.bound = Some(messages))
+    }
+
+    /// Has the hub delete the subscription once it has had no holder for this long. It is stored with
+    /// the subscription; zero removes it. The operator can set a default and a ceiling.
+    pub fn expiry(self, idle: Duration) -> Self {
+        // Whole milliseconds cross the wire, and none would mean never.
+        let idle = if idle.is_zero() { idle } else { idle.max(Duration::from_millis(1)) };
+        self.with(|attach| attach.preferences.expiry = Some(idle))
     }
 
     /// Stores a setting of the application's own with the subscription.

@@ -114,8 +114,21 @@ impl Transaction<'_> {
     }
 
     /// The keys that start with `prefix`, and their values.
-    pub(super) fn scan(&self, prefix: &str) -> impl Iterator<Item = (&str, &Bytes)> {
-        let from = self.state.map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+    pub(super) fn scan<'a>(
+        &'a self,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a Bytes)> {
+        self.scan_after(prefix, "")
+    }
+
+    /// Those of them that come after the key `after`.
+    pub(super) fn scan_after<'a>(
+        &'a self,
+        prefix: &'a str,
+        after: &str,
+    ) -> impl Iterator<Item = (&'a str, &'a Bytes)> + use<'a> {
+        let start = if after < prefix { Bound::Included(prefix) } else { Bound::Excluded(after) };
+        let from = self.state.map.range::<str, _>((start, Bound::Unbounded));
         from.take_while(move |(key, _)| key.starts_with(prefix)).map(|(key, v)| (&**key, &v.value))
     }
 
@@ -125,8 +138,17 @@ impl Transaction<'_> {
 
     /// Queues a write, or a deletion if `value` is `None`.
     pub(super) fn set(&mut self, key: &str, value: Option<Vec<u8>>) -> Result<Version, StoreError> {
+        self.set_all([(key.into(), value)])
+    }
+
+    /// Queues several writes as one.
+    pub(super) fn set_all(
+        &mut self,
+        changes: impl IntoIterator<Item = (String, Option<Vec<u8>>)>,
+    ) -> Result<Version, StoreError> {
         let version = self.state.last_version + 1;
-        let mut entry = Changes { changes: vec![Change { key: key.into(), value, version }] };
+        let changes = changes.into_iter().map(|(key, value)| Change { key, value, version });
+        let mut entry = Changes { changes: changes.collect() };
         self.state.changed_bytes +=
             self.append(&entry, self.state.snapshot_position, Urgency::Bookkeeping)?;
         entry.changes.drain(..).for_each(|change| self.state.apply(change));

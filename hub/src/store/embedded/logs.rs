@@ -16,7 +16,7 @@ use crate::store::{Entry, Log, LogStore, StoreError};
 
 const PREFIX: &str = "log/";
 
-#[derive(Clone, Copy, Message)]
+#[derive(Clone, Message)]
 struct LogRecord {
     /// A catalog version, and so never used twice, even for a topic that is deleted and made again.
     #[prost(uint64, tag = "1")]
@@ -26,6 +26,8 @@ struct LogRecord {
     /// Earlier positions have been trimmed.
     #[prost(uint64, tag = "3")]
     first: u64,
+    #[prost(bytes = "bytes", tag = "4")]
+    summary: Bytes,
 }
 
 impl LogRecord {
@@ -71,8 +73,8 @@ impl LogStore for EmbeddedLogs {
             let mut catalog = self.catalog.lock();
             let record = match LogRecord::get(&catalog, &key)? {
                 Some(record) if record.epoch >= epoch => return Err(StoreError::Fenced),
-                Some(record) => LogRecord { epoch, ..record },
-                None => LogRecord { id: catalog.last_version() + 1, epoch, first: 0 },
+                Some(record) => LogRecord { epoch, summary: Bytes::new(), ..record },
+                None => LogRecord { id: catalog.last_version() + 1, epoch, ..LogRecord::default() },
             };
             let lease = Lease { log: record.id, epoch };
             // Fencing first puts the old writer's last entry ahead of the record in the journal, so
@@ -88,6 +90,26 @@ impl LogStore for EmbeddedLogs {
     fn check_room(&self, topic: &Topic) -> Result<(), StoreError> {
         let exists = self.catalog.lock().get(&format!("{PREFIX}{topic}")).is_some();
         if !exists && self.journal.is_full() { Err(StoreError::Full) } else { Ok(()) }
+    }
+
+    async fn topics(
+        &self,
+        prefix: &str,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<Topic>, StoreError> {
+        let (catalog, prefix) = (self.catalog.lock(), format!("{PREFIX}{prefix}"));
+        let keys = catalog.scan_after(&prefix, &format!("{PREFIX}{after}"));
+        Ok(keys.filter_map(|(key, _)| Topic::new(&key[PREFIX.len()..]).ok()).take(limit).collect())
+    }
+
+    async fn summary(&self, topic: &Topic) -> Result<Option<Bytes>, StoreError> {
+        let (record, version) = {
+            let catalog = self.catalog.lock();
+            (LogRecord::get(&catalog, &format!("{PREFIX}{topic}"))?, catalog.last_version())
+        };
+        self.catalog.durable(version).await?;
+        Ok(record.map(|record| record.summary))
     }
 
     async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError> {
@@ -146,16 +168,34 @@ impl Log for EmbeddedLog {
     }
 
     async fn trim(&self, position: u64) -> Result<(), StoreError> {
-        let (first, version) = {
-            let mut catalog = self.catalog.lock();
-            let end = self.held()?.end;
-            let record = LogRecord::get(&catalog, &self.key)?.filter(|r| r.id == self.lease.log);
-            let mut record = record.ok_or(StoreError::Fenced)?;
-            record.first = record.first.max(position.min(end));
-            (record.first, catalog.set(&self.key, Some(record.encode_to_vec()))?)
-        };
-        self.catalog.durable(version).await?;
-        self.journal.trim(self.lease.log, first);
+        let position = position.min(self.held()?.end);
+        let record = self.change(|record| record.first = record.first.max(position)).await?;
+        self.journal.trim(self.lease.log, record.first);
         Ok(())
+    }
+
+    async fn close(&self, summary: Bytes) {
+        // A full disk keeps its reserve for what frees it.
+        if !summary.is_empty() && !self.journal.is_full() {
+            let _ = self.change(|record| record.summary = summary).await;
+        }
+    }
+}
+
+impl EmbeddedLog {
+    async fn change(&self, edit: impl FnOnce(&mut LogRecord)) -> Result<LogRecord, StoreError> {
+        let (record, version) = {
+            let mut catalog = self.catalog.lock();
+            let is_current = |record: &LogRecord| {
+                record.id == self.lease.log && record.epoch == self.lease.epoch
+            };
+            let mut record = LogRecord::get(&catalog, &self.key)?
+                .filter(is_current)
+                .ok_or(StoreError::Fenced)?;
+            edit(&mut record);
+            let version = catalog.set(&self.key, Some(record.encode_to_vec()))?;
+            (record, version)
+        };
+        self.catalog.durable(version).await.map(|()| record)
     }
 }

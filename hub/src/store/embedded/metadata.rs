@@ -64,16 +64,30 @@ impl EmbeddedMetadata {
             }
             catalog.set(&stored_key, value.map(Into::into))?
         };
-        // Watchers can be told already, since their reads wait for the write to be durable.
-        self.sessions.lock().watchers.retain(|(prefix, watcher)| {
-            let Some(watcher) = watcher.upgrade() else { return false };
-            if key.starts_with(prefix) {
-                watcher.add([key.into()]);
-            }
-            true
-        });
-        self.catalog.durable(version).await?;
-        Ok(version)
+        self.publish([key], version).await
+    }
+
+    /// Watchers can be told at once, since their reads wait for the write to be durable.
+    async fn publish(
+        &self,
+        keys: impl IntoIterator<Item = &str>,
+        version: Version,
+    ) -> Result<Version, StoreError> {
+        for key in keys {
+            self.sessions.lock().watchers.retain(|(prefix, watcher)| {
+                let Some(watcher) = watcher.upgrade() else { return false };
+                if key.starts_with(prefix) {
+                    watcher.add([key.into()]);
+                }
+                true
+            });
+        }
+        self.catalog.durable(version).await.map(|()| version)
+    }
+
+    fn keys(&self, prefix: &str) -> Vec<String> {
+        let (catalog, prefix) = (self.catalog.lock(), format!("{PREFIX}{prefix}"));
+        catalog.scan(&prefix).map(|(key, _)| key[PREFIX.len()..].into()).collect()
     }
 }
 
@@ -101,11 +115,35 @@ impl Metadata for EmbeddedMetadata {
         self.swap(key, None, Some(expected)).await.map(drop)
     }
 
+    async fn list(&self, prefix: &str) -> Result<Vec<String>, StoreError> {
+        Ok(self.keys(prefix))
+    }
+
+    async fn commit(
+        &self,
+        lease: &str,
+        version: Version,
+        changes: Vec<(String, Option<Bytes>)>,
+    ) -> Result<(), StoreError> {
+        let version = {
+            let mut catalog = self.catalog.lock();
+            if catalog.get(&format!("{PREFIX}{lease}")).map(|lease| lease.version) != Some(version)
+            {
+                return Err(StoreError::Conflict);
+            }
+            let stored = |(key, value): &(String, Option<Bytes>)| {
+                (format!("{PREFIX}{key}"), value.clone().map(Vec::from))
+            };
+            catalog.set_all(changes.iter().map(stored))?
+        };
+        let keys: Vec<&str> = changes.iter().map(|(key, _)| key.as_str()).collect();
+        self.publish(keys, version).await.map(drop)
+    }
+
     async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError> {
         let watcher = Arc::<Notices>::default();
         self.sessions.lock().watchers.push((prefix.into(), Arc::downgrade(&watcher)));
-        let (catalog, prefix) = (self.catalog.lock(), format!("{PREFIX}{prefix}"));
-        watcher.add(catalog.scan(&prefix).map(|(key, _)| key[PREFIX.len()..].into()));
+        watcher.add(self.keys(prefix));
         Ok(Box::new(watcher))
     }
 

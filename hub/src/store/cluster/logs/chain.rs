@@ -68,7 +68,7 @@ impl Chain {
             if found.as_ref().is_some_and(|manifest| !is_allowed(manifest.epoch)) {
                 return Err(StoreError::Fenced);
             }
-            let manifest = Manifest { epoch, ..found.unwrap_or_default() };
+            let manifest = Manifest { epoch, summary: Bytes::new(), ..found.unwrap_or_default() };
             let version = match store.metadata.put(&key, manifest.to_stored(), version).await {
                 Err(StoreError::Conflict) => continue,
                 version => version?.into(),
@@ -136,6 +136,10 @@ impl Chain {
         let dropped = self.change(|manifest| manifest.trim(position)).await?;
         self.discard(dropped).await;
         Ok(())
+    }
+
+    pub(super) async fn summarise(&self, summary: Bytes) -> Result<(), StoreError> {
+        self.change(|manifest| manifest.summary = summary).await
     }
 
     pub(super) async fn delete(self) -> Result<(), StoreError> {

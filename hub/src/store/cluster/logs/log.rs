@@ -73,8 +73,15 @@ impl Log for ClusterLog {
         self.parts.chain.trim(position.min(self.held()?.end)).await
     }
 
-    async fn close(&self) {
+    fn split(&self) {
+        self.parts.queue.split();
+    }
+
+    async fn close(&self, summary: Bytes) {
         self.parts.closing.cancel();
-        let _ = self.parts.queue.durable(u64::MAX).await;
+        let ended = self.parts.queue.durable(u64::MAX).await;
+        if matches!(ended, Err(StoreError::Closed)) && !summary.is_empty() {
+            let _ = self.parts.chain.summarise(summary).await;
+        }
     }
 }

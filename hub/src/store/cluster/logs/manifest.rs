@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
 use owlpost_ledger::LedgerId;
 use owlpost_protocol::Topic;
 use prost::Message;
@@ -11,8 +12,10 @@ use crate::store::record::Record;
 /// So many fit in a ZooKeeper node, with room to spare.
 pub(super) const MAX_LEDGERS: usize = 30_000;
 
+pub(super) const MANIFEST_PREFIX: &str = "logs/";
+
 pub(super) fn manifest_key(topic: &Topic) -> String {
-    format!("logs/{topic}")
+    format!("{MANIFEST_PREFIX}{topic}")
 }
 
 #[derive(Clone, Message)]
@@ -26,6 +29,9 @@ pub(super) struct Manifest {
     /// In order. All but the last are closed.
     #[prost(message, repeated, tag = "3")]
     pub(super) spans: Vec<Span>,
+    /// What the log was closed with.
+    #[prost(bytes = "bytes", tag = "4")]
+    pub(super) summary: Bytes,
 }
 
 impl Record for Manifest {

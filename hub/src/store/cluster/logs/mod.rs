@@ -10,14 +10,16 @@ mod writing;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use chain::Chain;
 use log::ClusterLog;
+use manifest::{MANIFEST_PREFIX, Manifest, manifest_key};
 use owlpost_ledger::Client;
 use owlpost_protocol::Topic;
 use tokio::sync::Semaphore;
 
 use super::{ClusterConfig, Connection};
-use crate::store::{Log, LogStore, Metadata, StoreError};
+use crate::store::{Log, LogStore, Metadata, StoreError, record};
 
 /// What all of a hub's logs share.
 struct Shared {
@@ -61,6 +63,25 @@ impl LogStore for ClusterLogs {
     fn check_room(&self, _: &Topic) -> Result<(), StoreError> {
         // A full bookie turns read-only, which `check` sees.
         Ok(())
+    }
+
+    async fn topics(
+        &self,
+        prefix: &str,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<Topic>, StoreError> {
+        let keys = self.0.metadata.list(MANIFEST_PREFIX).await?;
+        let names = keys.iter().filter_map(|key| key.strip_prefix(MANIFEST_PREFIX));
+        let mut names: Vec<_> =
+            names.filter(|name| name.starts_with(prefix) && *name > after).collect();
+        names.sort_unstable();
+        Ok(names.into_iter().filter_map(|name| Topic::new(name).ok()).take(limit).collect())
+    }
+
+    async fn summary(&self, topic: &Topic) -> Result<Option<Bytes>, StoreError> {
+        let manifest = record::get::<Manifest>(&*self.0.metadata, &manifest_key(topic)).await?;
+        Ok(manifest.map(|(manifest, _)| manifest.summary))
     }
 
     async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError> {

@@ -16,6 +16,8 @@ struct Waiting {
     /// The position of the first.
     first: u64,
     entries: VecDeque<(Bytes, OwnedSemaphorePermit)>,
+    /// The entry here had better start a ledger.
+    split: Option<u64>,
 }
 
 struct Progress {
@@ -34,7 +36,7 @@ pub(super) struct Queue {
 impl Queue {
     pub(super) fn new(end: u64, room: Arc<Semaphore>) -> Self {
         Self {
-            waiting: Mutex::new(Waiting { first: end, entries: VecDeque::new() }),
+            waiting: Mutex::new(Waiting { first: end, entries: VecDeque::new(), split: None }),
             has_entry: Notify::new(),
             progress: watch::Sender::new(Progress { durable_end: end, failure: None }),
             room,
@@ -62,6 +64,15 @@ impl Queue {
             }
             self.has_entry.notified().await;
         }
+    }
+
+    pub(super) fn split(&self) {
+        let mut waiting = self.waiting.lock();
+        waiting.split = Some(waiting.first + waiting.entries.len() as u64);
+    }
+
+    pub(super) fn is_split_at(&self, position: u64) -> bool {
+        self.waiting.lock().split == Some(position)
     }
 
     pub(super) fn durable_end(&self) -> u64 {

@@ -11,10 +11,13 @@ use crate::store::StoreError;
 /// The pause before another attempt to replace a ledger that is due.
 const ROLL_RETRY_PAUSE: Duration = Duration::from_secs(1);
 
+/// A smaller ledger is not worth ending early for the space that it would give back.
+const MIN_SPLIT_BYTES: u64 = 1 << 20;
+
 /// Why a ledger gets no more entries.
 enum Ending {
-    /// It is large or old enough, and here is the next.
-    Due(Writer),
+    /// It is large or old enough, or about to be trimmed. The next may have been made already.
+    Due(Option<Writer>),
     Failed(owlpost_ledger::Error),
     Closing,
 }
@@ -53,6 +56,9 @@ async fn fill(log: &Parts, writer: &Writer) -> Result<Ending, StoreError> {
         let (mut position, mut bytes) = (first, 0);
         loop {
             let entry = queue.get(position).await;
+            if bytes >= MIN_SPLIT_BYTES && queue.is_split_at(position) {
+                return Ending::Due(None);
+            }
             (position, bytes) = (position + 1, bytes + entry.len() as u64);
             if let Err(error) = writer.enqueue(entry).await {
                 return Ending::Failed(error);
@@ -80,7 +86,7 @@ async fn fill(log: &Parts, writer: &Writer) -> Result<Ending, StoreError> {
         tokio::select! { biased; () = is_large.notified() => {} _ = is_old => {} }
         loop {
             match Box::pin(chain.create_ledger()).await {
-                Ok(next) => return Ending::Due(next),
+                Ok(next) => return Ending::Due(Some(next)),
                 Err(error) => tracing::debug!(topic = ?chain.topic, %error, "cannot roll a ledger"),
             }
             sleep(ROLL_RETRY_PAUSE).await;
@@ -106,7 +112,7 @@ async fn finish(
     let next = match ending {
         Ending::Due(next) => {
             let _ = writer.close().await;
-            Some(next)
+            next
         }
         Ending::Closing => {
             let _ = writer.close().await;

@@ -9,7 +9,10 @@ mod paths;
 mod session;
 mod watch;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    collections::BTreeSet,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -110,6 +113,50 @@ impl Metadata for ZooKeeperMetadata {
             Ok(writes.commit().await.map(drop)?)
         };
         delete.await.map_err(explain_write)
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Vec<String>, StoreError> {
+        let (client, folder) = (self.session.client()?, self.paths.folder(prefix));
+        let (synced, names) = (client.sync(&folder), client.list_children(&folder));
+        match synced.await.and(names.await) {
+            Ok(names) => Ok(names.iter().filter_map(|name| paths::key(prefix, name)).collect()),
+            Err(zk::Error::NoNode) => Ok(Vec::new()),
+            Err(error) => Err(no_zookeeper(error)),
+        }
+    }
+
+    /// These nodes need no guards: only the lease's holder changes them.
+    async fn commit(
+        &self,
+        lease: &str,
+        version: Version,
+        changes: Vec<(String, Option<Bytes>)>,
+    ) -> Result<(), StoreError> {
+        let (client, lease) = (self.session.client()?, self.paths.node(lease));
+        let commit = async {
+            let nodes: Vec<_> = changes.iter().map(|(key, _)| self.paths.node(key)).collect();
+            let found = join_all(nodes.iter().map(|node| client.check_stat(node)));
+            let (guard, lease_changes) = inspect(&client, &lease, version).await?;
+            let (mut writes, mut folders) = (client.new_multi_writer(), BTreeSet::new());
+            writes.add_check_version(&guard, 0)?;
+            writes.add_check_version(&lease, lease_changes)?;
+            for (((key, value), node), found) in changes.iter().zip(&nodes).zip(found.await) {
+                match (value, found?) {
+                    (Some(value), Some(_)) => writes.add_set_data(node, value, None)?,
+                    (Some(value), None) => {
+                        folders.insert(self.paths.folder(key));
+                        writes.add_create(node, value, &PERSISTENT)?;
+                    }
+                    (None, Some(_)) => writes.add_delete(node, None)?,
+                    (None, None) => {}
+                }
+            }
+            for folder in folders {
+                client.mkdir(&folder, &PERSISTENT).await?;
+            }
+            Ok(writes.commit().await.map(drop)?)
+        };
+        commit.await.map_err(explain_write)
     }
 
     async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError> {

@@ -9,29 +9,16 @@ use std::{
 };
 
 use futures_util::future::{join_all, try_join_all};
-use owlpost::{Break, Client, ErrorKind, Mode};
+use owlpost::{Break, ErrorKind, Mode};
 use owlpost_hub::store::cluster::logs_on;
-use owlpost_integration::{SimulatedCluster, Simulation, Traffic, eventually, soon};
+use owlpost_integration::{SimulatedCluster, Traffic, eventually, soon};
 use owlpost_ledger::{
     State,
     simulation::{Action, Fate},
 };
 use tokio::time::{Instant, sleep};
 
-const SECOND: Duration = Duration::from_secs(1);
-
-fn patient_clients(world: &SimulatedCluster) -> [Client; 2] {
-    [(); 2].map(|()| world.builder(Simulation::PROXY).deadline(80 * SECOND).build().unwrap())
-}
-
-fn client_of(world: &SimulatedCluster, hub: usize, deadline: Duration) -> Client {
-    world.builder(Simulation::HUBS[hub]).deadline(deadline).build().unwrap()
-}
-
-fn seeds(default: u64) -> impl Iterator<Item = u64> {
-    let count = std::env::var("CLUSTER_SEEDS").map_or(default, |count| count.parse().unwrap());
-    (0..count).inspect(|seed| println!("seed {seed}"))
-}
+use crate::support::*;
 
 #[tokio::test(start_paused = true)]
 async fn losing_the_owner_costs_a_pause_and_nothing_else() {

@@ -1,0 +1,151 @@
+//! The subcommands and flags of `admin`.
+
+use std::time::Duration;
+
+use clap::{Subcommand, builder::BoolishValueParser};
+use owlpost::{SubscriberId, Topic, admin::Seek};
+
+use super::{
+    clients::ClientArgs,
+    values::{age, seek, size},
+};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct AdminArgs {
+    #[command(subcommand)]
+    pub(crate) command: AdminCommand,
+
+    /// Print a JSON object for each row, in place of a table
+    #[arg(long, global = true, value_parser = BoolishValueParser::new())]
+    pub(crate) json: bool,
+
+    /// Makes a repeated move, drain, rebalance or delete follow the first one, and start nothing
+    #[arg(long, global = true, value_name = "KEY")]
+    pub(crate) nonce: Option<String>,
+
+    /// Return once such an operation is submitted, and leave it running
+    #[arg(long, global = true, value_parser = BoolishValueParser::new())]
+    pub(crate) no_wait: bool,
+
+    #[command(flatten)]
+    pub(crate) client: ClientArgs,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum AdminCommand {
+    /// List the live hubs
+    Hubs,
+    /// List topics, with their owners and sizes
+    Topics(Listing),
+    /// List a topic's subscriptions, with their backlogs and holders
+    Subscriptions {
+        /// The topic
+        topic: Topic,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// Move a topic to another hub
+    Move {
+        /// The topic
+        topic: Topic,
+        /// The hub's address, as `hubs` lists it
+        #[arg(long, value_name = "HUB")]
+        to: String,
+    },
+    /// Move every topic off a hub, and give it no more until it restarts
+    Drain {
+        /// The hub's address, as `hubs` lists it
+        hub: String,
+        /// Let a drained hub take topics again
+        #[arg(long, value_parser = BoolishValueParser::new())]
+        undo: bool,
+    },
+    /// Move topics until the hubs have equally many
+    Rebalance,
+    /// Delete a topic, with its messages and subscriptions
+    Delete {
+        /// The topic
+        topic: Topic,
+    },
+    /// Delete a subscription, whoever holds it
+    Unsubscribe {
+        /// The topic
+        topic: Topic,
+        /// The subscriber id
+        name: SubscriberId,
+    },
+    /// Choose a subscription's next message
+    Seek {
+        /// The topic
+        topic: Topic,
+        /// The subscriber id
+        name: SubscriberId,
+        /// A message id, a time in UTC such as 2026-12-25T08:00:00Z, or one such as '2h ago'
+        #[arg(long, value_name = "ID|TIME", value_parser = seek)]
+        to: Seek,
+    },
+    /// Show or set how much a topic keeps beyond what its subscriptions need
+    Retention {
+        /// The topic
+        topic: Topic,
+        /// Drop older messages
+        #[arg(long, value_name = "TIME|unlimited|default", value_parser = |text: &str| setting(text, age))]
+        age: Option<Setting<Duration>>,
+        /// Drop the oldest messages while the topic is larger
+        #[arg(long, value_name = "SIZE|unlimited|default", value_parser = |text: &str| setting(text, size))]
+        size: Option<Setting<u64>>,
+    },
+    /// List the operations that are under way, and recent results
+    Procedures {
+        /// Show only this one
+        id: Option<u64>,
+        /// Leave out those that have finished
+        #[arg(long, value_parser = BoolishValueParser::new())]
+        unfinished: bool,
+    },
+    /// Stop a procedure, and roll it back
+    Abort {
+        /// Its id, as `procedures` lists it
+        id: u64,
+        /// Leave it alone if it has started
+        #[arg(long, value_parser = BoolishValueParser::new())]
+        only_queued: bool,
+    },
+    /// End a stuck procedure as it stands, with no rollback
+    Bypass {
+        /// Its id, as `procedures` lists it
+        id: u64,
+        /// How long to wait for a step that is running; at most 5s
+        #[arg(long, value_name = "TIME", default_value = "5s", value_parser = age)]
+        wait: Duration,
+        /// After that wait, cut the step short
+        #[arg(long, value_parser = BoolishValueParser::new())]
+        force: bool,
+        /// Bypass its unfinished children too
+        #[arg(long, value_parser = BoolishValueParser::new())]
+        recursive: bool,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Listing {
+    /// Only names that start with this
+    #[arg(long, value_name = "TEXT")]
+    pub(crate) prefix: Option<String>,
+
+    /// Only names after this one
+    #[arg(long, value_name = "NAME")]
+    pub(crate) after: Option<String>,
+
+    /// Stop after this many rows [default: all]
+    #[arg(long, value_name = "N")]
+    pub(crate) limit: Option<usize>,
+}
+
+/// `None` is `default`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Setting<T>(pub(crate) Option<T>);
+
+fn setting<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Setting<T>, String> {
+    (text != "default").then(|| parse(text)).transpose().map(Setting)
+}

@@ -1,0 +1,59 @@
+//! The commands and their flags.
+
+mod admin;
+mod clients;
+mod servers;
+mod values;
+
+use std::{num::NonZeroUsize, path::PathBuf};
+
+pub(crate) use admin::{AdminArgs, AdminCommand, Listing, Setting};
+use clap::{Parser, Subcommand};
+pub(crate) use clients::{PubArgs, SubArgs};
+pub(crate) use servers::{HubArgs, ProxyArgs, ProxyPorts, StandaloneArgs};
+use values::log_filter;
+
+/// Durable, ordered publish/subscribe for clients behind a load balancer.
+///
+/// Every flag is also an OWLPOST_* variable and a key in the --config file. A flag wins over a
+/// variable, and a variable over the file.
+#[derive(Debug, Parser)]
+#[command(name = "owlpost", version)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+
+    /// A TOML file of flags
+    #[arg(long, global = true, value_name = "FILE", help_heading = "General")]
+    pub(crate) config: Option<PathBuf>,
+
+    /// What to log: a level, or filters such as `info,owlpost_hub=debug`
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILTER",
+        default_value = "info", value_parser = log_filter,
+        help_heading = "General"
+    )]
+    pub(crate) log: String,
+
+    /// Worker threads [default: one per core]
+    #[arg(long, global = true, value_name = "N", help_heading = "General")]
+    pub(crate) threads: Option<NonZeroUsize>,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Run hubs on one data directory, and a proxy in front of them
+    Standalone(StandaloneArgs),
+    /// Run one hub of a cluster, on ZooKeeper and BookKeeper
+    Hub(HubArgs),
+    /// Run a proxy in front of hubs
+    Proxy(ProxyArgs),
+    /// Publish a message, or each line of standard input
+    Pub(PubArgs),
+    /// Print a topic's messages, one to a line
+    Sub(SubArgs),
+    /// List, move, delete and reposition topics and subscriptions
+    Admin(AdminArgs),
+}

@@ -1,0 +1,172 @@
+//! The flags of `standalone`, `hub` and `proxy`.
+
+use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
+
+use owlpost_hub::HubConfig;
+
+use super::values::{
+    Interval, age, duration, interval, liveness, size, socket_address, zookeeper_path,
+};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct StandaloneArgs {
+    /// Where messages and subscriptions are stored
+    #[arg(long, value_name = "DIR", default_value = "owlpost-data")]
+    pub(crate) data_dir: PathBuf,
+
+    /// How many hubs share the topics
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=64))]
+    pub(crate) hubs: u16,
+
+    /// The first hub's address; the others take the ports after it
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4080", value_parser = socket_address)]
+    pub(crate) hub_listen: SocketAddr,
+
+    /// The host name in redirects [default: the host of --hub-listen]
+    #[arg(long, value_name = "HOST")]
+    pub(crate) advertise: Option<String>,
+
+    #[command(flatten)]
+    pub(crate) ports: ProxyPorts,
+
+    #[command(flatten)]
+    pub(crate) topics: TopicArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct HubArgs {
+    /// The ZooKeeper servers that the bookies use
+    #[arg(long, value_name = "HOST:PORT[,HOST:PORT]")]
+    pub(crate) zookeeper: String,
+
+    /// The hub's address for proxies and clients; port 0 takes a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4080", value_parser = socket_address)]
+    pub(crate) listen: SocketAddr,
+
+    /// The address in redirects, which no other hub may have [default: that of --listen]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub(crate) advertise: Option<String>,
+
+    /// The hub's address for /healthz and /readyz
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4180", value_parser = socket_address)]
+    pub(crate) http_listen: SocketAddr,
+
+    /// How many bookies a ledger is spread over
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub(crate) ensemble: usize,
+
+    /// How many of them each entry is sent to
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub(crate) write_quorum: usize,
+
+    /// How many of those must sync it before a receipt
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    pub(crate) ack_quorum: usize,
+
+    /// How long the hub can be silent before the others take its topics
+    #[arg(long, value_name = "TIME", default_value = "4s", value_parser = liveness)]
+    pub(crate) liveness_timeout: Duration,
+
+    /// A topic starts a new ledger at this size
+    #[arg(long, value_name = "MIB", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
+    pub(crate) ledger_mib: u32,
+
+    /// A topic starts a new ledger at this age
+    #[arg(long, value_name = "TIME", default_value = "4h", value_parser = duration)]
+    pub(crate) ledger_age: Duration,
+
+    /// How often all ownership records are checked, in case a notice was missed
+    #[arg(long, value_name = "TIME|off", default_value = "60s", value_parser = interval)]
+    pub(crate) backstop: Interval,
+
+    /// The ZooKeeper path that the hubs of this cluster share
+    #[arg(long, value_name = "PATH", default_value = "/owlpost", value_parser = zookeeper_path)]
+    pub(crate) zookeeper_root: String,
+
+    /// The ZooKeeper path in the bookies' metadataServiceUri
+    #[arg(long, value_name = "PATH", default_value = "/ledgers", value_parser = zookeeper_path)]
+    pub(crate) ledgers_root: String,
+
+    #[command(flatten)]
+    pub(crate) topics: TopicArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct TopicArgs {
+    /// Memory for recent messages, in the whole process
+    #[arg(long, value_name = "MIB", default_value_t = 64)]
+    cache_mib: u32,
+
+    /// For how long a producer's resends are recognised
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
+    producer_lifetime: Duration,
+
+    /// A topic with no clients for this long is unloaded until it is next used
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
+    idle_timeout: Duration,
+
+    /// For how long a topic keeps messages that no subscription needs
+    #[arg(long, value_name = "TIME|unlimited", default_value = "24h", value_parser = age, help_heading = "Retention")]
+    retention_age: Duration,
+
+    /// How large a topic may be before such messages are dropped
+    #[arg(long, value_name = "SIZE|unlimited", default_value = "1GiB", value_parser = size, help_heading = "Retention")]
+    retention_size: u64,
+
+    /// Delete a subscription after this long without a holder, unless it says otherwise
+    #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Retention")]
+    default_expiry: Option<Duration>,
+
+    /// The same, whatever it says
+    #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Retention")]
+    max_expiry: Option<Duration>,
+
+    /// Keep only this many messages of a subscription's backlog, unless it says otherwise
+    #[arg(long, value_name = "N", help_heading = "Retention")]
+    default_bound: Option<NonZeroU32>,
+
+    /// The same, whatever it says
+    #[arg(long, value_name = "N", help_heading = "Retention")]
+    max_bound: Option<NonZeroU32>,
+
+    /// How often retention is applied
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration, help_heading = "Retention")]
+    retention_interval: Duration,
+}
+
+impl TopicArgs {
+    pub(crate) fn hub_config(&self, address: impl Into<String>) -> HubConfig {
+        let mut config = HubConfig::new(address);
+        config.cache_bytes = (self.cache_mib as usize) << 20;
+        (config.producer_lifetime, config.idle_timeout) =
+            (self.producer_lifetime, self.idle_timeout);
+        let retention = &mut config.retention;
+        (retention.max_age, retention.max_bytes) = (self.retention_age, self.retention_size);
+        (retention.default_expiry, retention.max_expiry) = (self.default_expiry, self.max_expiry);
+        retention.default_bound = self.default_bound.map(NonZeroU32::get);
+        retention.max_bound = self.max_bound.map(NonZeroU32::get);
+        retention.interval = self.retention_interval;
+        config
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct ProxyArgs {
+    /// The hubs to start from; the others are found by redirect
+    #[arg(long, value_name = "ADDR[,ADDR]", required = true)]
+    pub(crate) hub: Vec<String>,
+
+    #[command(flatten)]
+    pub(crate) ports: ProxyPorts,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct ProxyPorts {
+    /// The proxy's address for clients; port 0 takes a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9099", value_parser = socket_address)]
+    pub(crate) listen: SocketAddr,
+
+    /// The proxy's address for /healthz and /readyz
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9080", value_parser = socket_address)]
+    pub(crate) http_listen: SocketAddr,
+}

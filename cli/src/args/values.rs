@@ -1,0 +1,119 @@
+//! Parses the values of flags.
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    time::{Duration, SystemTime},
+};
+
+use owlpost::{Start, admin::Seek};
+use tracing::level_filters::LevelFilter;
+
+/// `None` is `off`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Interval(pub(crate) Option<Duration>);
+
+pub(super) fn socket_address(text: &str) -> Result<SocketAddr, String> {
+    let addresses =
+        text.to_socket_addrs().map_err(|error| format!("expected HOST:PORT ({error})"))?;
+    // `localhost` should mean the address that clients dial by default.
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the host has no address".into())
+}
+
+pub(super) fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(Duration::ZERO) => Err("it must be more than zero".into()),
+        result => result.map_err(|error| error.to_string()),
+    }
+}
+
+pub(super) fn interval(text: &str) -> Result<Interval, String> {
+    (text != "off").then(|| duration(text)).transpose().map(Interval)
+}
+
+pub(super) fn liveness(text: &str) -> Result<Duration, String> {
+    let timeout = duration(text)?;
+    let is_sane = (Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&timeout);
+    is_sane.then_some(timeout).ok_or_else(|| "it must be between 100ms and 1h".into())
+}
+
+pub(super) fn zookeeper_path(text: &str) -> Result<String, &'static str> {
+    let path = text.trim_end_matches('/');
+    path.starts_with('/').then(|| path.into()).ok_or("expected a path such as /owlpost")
+}
+
+/// The filter syntax reads a mistyped level as a module's name, and would then log nothing at all.
+pub(super) fn log_filter(text: &str) -> Result<String, String> {
+    match text.split(',').find(|part| !part.contains('=') && part.parse::<LevelFilter>().is_err()) {
+        Some(part) => {
+            Err(format!("`{part}` is not off, error, warn, info, debug, trace or MODULE=LEVEL"))
+        }
+        None => Ok(text.into()),
+    }
+}
+
+pub(super) fn start(text: &str) -> Result<Start, &'static str> {
+    match (text, text.parse()) {
+        ("earliest", _) => Ok(Start::Earliest),
+        ("latest", _) => Ok(Start::Latest),
+        (_, Ok(id @ 1..)) => Ok(Start::Id(id)),
+        _ => Err("expected `earliest`, `latest` or a message id from 1 up"),
+    }
+}
+
+pub(super) fn property(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
+}
+
+/// A time to keep something for, which may be zero or `unlimited`.
+pub(super) fn age(text: &str) -> Result<Duration, String> {
+    match text {
+        "unlimited" => Ok(Duration::MAX),
+        "0" => Ok(Duration::ZERO),
+        _ => humantime::parse_duration(text)
+            .map_err(|_| "expected a time such as 24h, or `unlimited`".into()),
+    }
+}
+
+pub(super) fn size(text: &str) -> Result<u64, String> {
+    if text == "unlimited" {
+        return Ok(u64::MAX);
+    }
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = match &*unit.trim().to_lowercase() {
+        "" | "b" => Some(1),
+        unit => (1..).zip(["k", "m", "g", "t"]).find_map(|(power, prefix)| {
+            match unit.strip_prefix(prefix)? {
+                "ib" => Some(1024u64.pow(power)),
+                "b" => Some(1000u64.pow(power)),
+                _ => None,
+            }
+        }),
+    };
+    let bytes =
+        number.parse::<u64>().ok().zip(unit).and_then(|(number, unit)| number.checked_mul(unit));
+    bytes.ok_or_else(|| "expected a whole size such as 512MiB or 2GB, or `unlimited`".into())
+}
+
+pub(super) fn seek(text: &str) -> Result<Seek, &'static str> {
+    let ago = || {
+        SystemTime::now().checked_sub(humantime::parse_duration(text.strip_suffix("ago")?).ok()?)
+    };
+    let time = || humantime::parse_rfc3339_weak(text).ok().or_else(ago).map(Seek::Time);
+    let seek = text.parse().ok().map(Seek::Id).or_else(time);
+    seek.ok_or("expected a message id, a time in UTC such as 2026-12-25T08:00:00Z, or one such as '2h ago'")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_binary_and_decimal_units_and_nothing_vague() {
+        let sizes = ["0", "7 B", "2KiB", "3mb", "1GiB"].map(|text| size(text).unwrap());
+        assert_eq!(sizes, [0, 7, 2048, 3_000_000, 1 << 30]);
+        assert!(
+            ["", "1G", "1.5GiB", "-1", "GiB", "99999999TiB"].iter().all(|text| size(text).is_err())
+        );
+    }
+}

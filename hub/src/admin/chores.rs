@@ -1,0 +1,89 @@
+//! Retention's rounds. Each hub looks after the topics that it has loaded, and the executor after the
+//! rest and the store.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, stream};
+use owlpost_procedure::{Chore, Executor};
+use owlpost_protocol::{Error, Topic, admin::TopicRequest};
+use tokio::time::{sleep, timeout};
+
+use super::operator::Operator;
+use crate::{
+    ownership::{OWNER_PREFIX, Ownership, owner_key},
+    store::{StoreError, record::Record},
+    topic::Summary,
+};
+
+/// The executor's chores read something about every topic or ledger, and so are rarer.
+const SWEEP_INTERVALS: u32 = 5;
+
+const PARALLEL_TOPICS: usize = 8;
+
+pub(super) async fn tidy_loaded_topics(ownership: &Ownership) {
+    let tidy = async |topic: Topic| {
+        // Trimming needs the metadata store, and a ledger that was ended for it could not be replaced.
+        if let (Some(held), Ok(())) = (ownership.owned(&topic), ownership.metadata.check()) {
+            report(&topic, held.tidy().await);
+        }
+        tokio::task::coop::consume_budget().await;
+    };
+    loop {
+        sleep(ownership.environment.config.retention.interval).await;
+        stream::iter(ownership.topics()).for_each_concurrent(PARALLEL_TOPICS, tidy).await;
+    }
+}
+
+pub(super) fn add(executor: &Executor, operator: &Arc<Operator>) -> [Chore; 2] {
+    let interval =
+        operator.ownership.environment.config.retention.interval.saturating_mul(SWEEP_INTERVALS);
+    let (for_topics, for_store) = (operator.clone(), operator.clone());
+    [
+        executor.add_chore(interval, move || tidy_unloaded_topics(for_topics.clone())),
+        executor.add_chore(Duration::ZERO, move || reclaim(for_store.clone(), interval)),
+    ]
+}
+
+async fn tidy_unloaded_topics(operator: Arc<Operator>) {
+    let ownership = &operator.ownership;
+    let listed = tokio::try_join!(
+        ownership.logs.topics("", "", usize::MAX),
+        ownership.metadata.list(OWNER_PREFIX)
+    );
+    let Ok((mut topics, owned)) = listed else { return };
+    let owned: HashSet<_> = owned.into_iter().collect();
+    topics.retain(|topic| !owned.contains(&owner_key(topic)));
+    let tidy = async |topic: Topic| report(&topic, tidy_if_due(&operator, &topic).await);
+    stream::iter(topics).for_each_concurrent(PARALLEL_TOPICS, tidy).await;
+}
+
+async fn tidy_if_due(operator: &Operator, topic: &Topic) -> Result<(), Error> {
+    let environment = &operator.ownership.environment;
+    let Some(summary) = operator.ownership.logs.summary(topic).await? else { return Ok(()) };
+    // An owner that crashed has left no summary.
+    let summary = Summary::from_stored(&summary).ok();
+    if summary.is_none_or(|summary| {
+        summary.is_due(&environment.config.retention, environment.now_micros())
+    }) {
+        operator.ask_owner(topic.as_str(), TopicRequest::ApplyRetention).await?;
+    }
+    Ok(())
+}
+
+async fn reclaim(operator: Arc<Operator>, interval: Duration) {
+    let _ = timeout(interval, operator.has_waste.notified()).await;
+    match operator.ownership.logs.reclaim().await {
+        Ok(()) | Err(StoreError::Unavailable { .. } | StoreError::Closed) => {}
+        Err(error) => tracing::warn!(%error, "cannot give space back"),
+    }
+}
+
+fn report(topic: &Topic, result: Result<(), Error>) {
+    match result {
+        Err(error) if !error.kind().is_transient() => {
+            tracing::warn!(?topic, %error, "cannot apply retention")
+        }
+        Err(error) => tracing::debug!(?topic, %error, "cannot apply retention yet"),
+        Ok(()) => {}
+    }
+}

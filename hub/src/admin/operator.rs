@@ -1,0 +1,80 @@
+//! What procedures, chores and listings act through.
+
+use std::sync::Arc;
+
+use owlpost::{Client, Response};
+use owlpost_protocol::{
+    Error, ErrorKind, Operation, Topic,
+    admin::{AdminReply, AdminRequest, TopicInfo, TopicRequest},
+};
+use tokio::sync::Notify;
+
+use crate::ownership::{Member, Ownership};
+
+pub(super) struct Operator {
+    pub(super) ownership: Arc<Ownership>,
+    client: Client,
+    /// Something has been deleted whose space the store should give back soon.
+    pub(super) has_waste: Notify,
+}
+
+impl Operator {
+    pub(super) fn new(ownership: Arc<Ownership>, client: Client) -> Self {
+        Self { ownership, client, has_waste: Notify::new() }
+    }
+
+    pub(super) async fn ask_owner(
+        &self,
+        topic: &str,
+        request: TopicRequest,
+    ) -> Result<TopicInfo, Error> {
+        let mut reply = self.call(AdminRequest::Topic(Topic::new(topic)?, request)).await?;
+        reply.topics.pop().ok_or_else(misfit)
+    }
+
+    /// How many topics a hub has, and the names of up to `limit` of them.
+    pub(super) async fn ask_hub(
+        &self,
+        address: &str,
+        drain: Option<bool>,
+        limit: u32,
+    ) -> Result<(u64, Vec<String>), Error> {
+        let reply = self.call(AdminRequest::Hub { address: address.into(), drain, limit }).await?;
+        let count = reply.hubs.first().ok_or_else(misfit)?.topics;
+        Ok((count, reply.topics.into_iter().map(|topic| topic.name).collect()))
+    }
+
+    /// The addresses of the hubs that topics can be moved to, in order.
+    pub(super) async fn open_hubs(&self) -> Result<Vec<String>, Error> {
+        let members = self.ownership.members().await?.into_iter();
+        let mut addresses: Vec<_> =
+            members.filter(Member::takes_topics).map(|m| m.hub.address).collect();
+        addresses.sort_unstable();
+        addresses.dedup();
+        Ok(addresses)
+    }
+
+    async fn call(&self, request: AdminRequest) -> Result<AdminReply, Error> {
+        match self.client.relay(Operation::Admin(Box::new(request))).await? {
+            Response::Admin(reply) => Ok(*reply),
+            _ => Err(misfit()),
+        }
+    }
+}
+
+/// Fails with [`ErrorKind::NotFound`] unless a live hub has this address.
+pub(super) async fn check_hub(ownership: &Ownership, address: &str) -> Result<(), Error> {
+    let mut addresses: Vec<_> =
+        ownership.members().await?.into_iter().map(|m| m.hub.address).collect();
+    if addresses.iter().any(|known| known == address) {
+        return Ok(());
+    }
+    addresses.sort_unstable();
+    addresses.dedup();
+    let why = format!("there is no hub {address:?}; the hubs are {:.1000}", addresses.join(", "));
+    Err(Error::new(ErrorKind::NotFound, why))
+}
+
+fn misfit() -> Error {
+    Error::in_doubt(ErrorKind::Protocol, "a hub's answer does not fit the request")
+}

@@ -1,0 +1,136 @@
+//! The first part of a tenure: finding out who should own the topic, and taking it if that is this hub.
+
+use std::{sync::Arc, time::Duration};
+
+use owlpost_protocol::{Error, ErrorKind};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
+
+use super::{
+    Caller, Held, HubId, OwnerRecord, Phase,
+    placement::{Decision, Intent},
+    tenure::Tenure,
+};
+use crate::{
+    store::{StoreError, Version},
+    topic::OwnedTopic,
+};
+
+/// For how long a record that is being released, or fought over, is looked at again. The pause
+/// between looks grows with the wait.
+const PATIENCE: Duration = Duration::from_secs(2);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
+
+pub(super) enum Acquisition {
+    Owned(Arc<Held>),
+    Elsewhere(HubId),
+    /// The topic does not exist, and no caller wants it made.
+    Missing,
+    Unwanted,
+}
+
+impl Tenure {
+    pub(super) async fn acquire(&mut self) -> Result<Acquisition, Error> {
+        let start = Instant::now();
+        while start.elapsed() < PATIENCE {
+            let (intent, may_create) = {
+                let slots = self.ownership.slots.lock();
+                let callers = slots.callers(&self.topic);
+                self.callers_seen = callers.len();
+                let intent = callers.iter().map(Caller::intent).max().unwrap_or(Intent::Review);
+                (intent, callers.iter().any(Caller::may_create))
+            };
+
+            match self.try_acquire(intent, may_create).await {
+                Ok(Some(acquisition)) => return Ok(acquisition),
+                Ok(None) => sleep(SHORTEST_PAUSE.max(start.elapsed() / 8)).await,
+                Err(StoreError::Conflict) => {}
+                Err(error) => {
+                    // An outage is reported once, and not for each request.
+                    if self.ownership.check_fitness().is_ok() {
+                        tracing::warn!(topic = ?self.topic, %error, "cannot acquire a topic");
+                    }
+                    return Err(error.into());
+                }
+            }
+        }
+        Err(Error::new(ErrorKind::Unavailable, "the topic is changing owner"))
+    }
+
+    /// Reads the record and acts on it. `None` says to look again shortly.
+    async fn try_acquire(
+        &self,
+        intent: Intent,
+        may_create: bool,
+    ) -> Result<Option<Acquisition>, StoreError> {
+        let Self { ownership, topic, key, .. } = self;
+        let (record, version) = ownership.record(topic).await?.unzip();
+        // Read after the record, so that a hub which has just joined does not look dead.
+        let members = ownership.members().await?;
+        let may_create = may_create || record.as_ref().is_some_and(|record| record.may_create);
+        if may_create {
+            ownership.logs.check_room(topic)?;
+        } else if record.is_none()
+            && intent != Intent::Review
+            && ownership.logs.summary(topic).await?.is_none()
+        {
+            return Ok(Some(Acquisition::Missing));
+        }
+        let decision = ownership.placement.lock().decide(record.as_ref(), &members, intent);
+        Ok(Some(match decision {
+            Decision::Take => {
+                let taken = self.take(version, may_create).await;
+                if !matches!(taken, Ok(Some(_))) {
+                    self.withdraw_choice(&ownership.me);
+                }
+                taken?.map_or(Acquisition::Missing, Acquisition::Owned)
+            }
+            Decision::Assign(hub) => {
+                let record = OwnerRecord { may_create, ..self.record(&hub, Phase::Assigning) };
+                let assigned = self.write(record, version).await;
+                assigned.inspect_err(|_| self.withdraw_choice(&hub))?;
+                Acquisition::Elsewhere(hub)
+            }
+            Decision::Redirect(hub) => Acquisition::Elsewhere(hub),
+            Decision::Wait => return Ok(None),
+            Decision::Free => {
+                ownership.metadata.delete(key, version.unwrap_or_default()).await?;
+                Acquisition::Unwanted
+            }
+            Decision::Nothing => Acquisition::Unwanted,
+        }))
+    }
+
+    fn withdraw_choice(&self, hub: &HubId) {
+        self.ownership.placement.lock().withdraw(hub);
+    }
+
+    /// `None` if the topic does not exist, and is not to be made.
+    async fn take(
+        &self,
+        version: Option<Version>,
+        may_create: bool,
+    ) -> Result<Option<Arc<Held>>, StoreError> {
+        let Self { ownership, topic, .. } = self;
+        ownership.check_fitness()?;
+        // Versions only rise, so the write that wins the record is a fit epoch.
+        let epoch = self.write(self.record(&ownership.me, Phase::Assigning), version).await?;
+        let _turn = ownership.loads.acquire().await;
+        ownership.check_fitness()?;
+        let log = ownership.logs.open(topic, epoch).await?;
+        if !may_create && log.held()?.end == 0 {
+            return ownership.logs.delete(topic, epoch).await.map(|()| None);
+        }
+        let owned =
+            OwnedTopic::load(topic.clone(), epoch, log, ownership.environment.clone()).await?;
+        if owned.is_deleted() {
+            ownership.logs.delete(topic, epoch).await?;
+            // A new topic needs a new epoch, so the acquisition starts again.
+            return if may_create { Err(StoreError::Conflict) } else { Ok(None) };
+        }
+        let version = self.write(self.record(&ownership.me, Phase::Owned), Some(epoch)).await?;
+        Ok(Some(Arc::new(Held { topic: owned, epoch, version, doubt: Notify::new() })))
+    }
+}

@@ -1,0 +1,60 @@
+//! Those who wait for a topic, and what they want of it.
+
+use owlpost_protocol::{Error, ErrorKind, Operation};
+use owlpost_server::Call;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::{Held, placement::Intent};
+
+/// Someone who waits for a topic's ownership to be settled.
+pub(super) enum Caller {
+    Client(Call),
+    /// The topic's record needs a look.
+    Record {
+        _turn: OwnedSemaphorePermit,
+    },
+}
+
+impl Caller {
+    pub(super) fn intent(&self) -> Intent {
+        match self {
+            Self::Client(call) if call.should_claim => Intent::Claim,
+            Self::Client(_) => Intent::Choose,
+            Self::Record { .. } => Intent::Review,
+        }
+    }
+
+    pub(super) fn serve(self, held: &Held) {
+        match self {
+            Self::Client(call) => held.call(call),
+            Self::Record { .. } => held.doubt.notify_one(),
+        }
+    }
+
+    pub(super) fn refuse(self, error: &Error) {
+        if let Self::Client(call) = self {
+            call.responder.send(Err(error.clone()));
+        }
+    }
+
+    /// Whether it is a first use, which makes the topic. A client that only comes back must not bring
+    /// a deleted one back with it.
+    pub(super) fn may_create(&self) -> bool {
+        let Self::Client(call) = self else { return false };
+        match &call.operation {
+            Operation::Attach(attach) => attach.ticket.is_none_or(|ticket| ticket.first.is_none()),
+            Operation::Read(read) => read.first.is_none(),
+            operation => matches!(operation, Operation::Publish(_)),
+        }
+    }
+
+    pub(super) fn refuse_as_missing(self) {
+        let Self::Client(call) = self else { return };
+        call.responder.send(Err(match call.operation {
+            Operation::Admin(_) | Operation::Unsubscribe(_) => {
+                Error::new(ErrorKind::NotFound, "the topic does not exist")
+            }
+            _ => Error::new(ErrorKind::Deleted, "the topic has been deleted"),
+        }));
+    }
+}

@@ -1,0 +1,189 @@
+//! Moves, drains, rebalances and deletions, through crashes and aborts.
+
+use futures_util::future::{join_all, try_join_all};
+use owlpost::{
+    Client, ErrorKind,
+    admin::{Admin, Bypass, Page, ProcedureStatus, Task},
+};
+use owlpost_integration::{SimulatedCluster, Simulation, Traffic, eventually, soon};
+use tokio::time::sleep;
+
+use crate::support::*;
+
+const TOPICS: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
+
+/// Hub 0 runs the procedures, and hub 1 has every topic.
+async fn lopsided(seed: u64) -> (SimulatedCluster, Client, Admin) {
+    let mut world = SimulatedCluster::start(seed, |_| {}).await;
+    for hub in [1, 2] {
+        world.terminate(hub).await;
+    }
+    let [client, _] = patient_clients(&world);
+    let admin = client.admin();
+    admin.procedures(0).await.unwrap();
+    world.start_hub(1).await;
+    admin.run(drain(0)).await.unwrap();
+    try_join_all(TOPICS.map(|topic| client.publish(topic, topic))).await.unwrap();
+    admin.undrain(Simulation::HUBS[0]).await.unwrap();
+    world.start_hub(2).await;
+    (world, client, admin)
+}
+
+fn drain(hub: usize) -> Task {
+    Task::Drain(Simulation::HUBS[hub].into())
+}
+
+fn move_a_to(hub: usize) -> Task {
+    Task::Move("a".parse().unwrap(), Simulation::HUBS[hub].into())
+}
+
+async fn loads(world: &SimulatedCluster) -> [usize; 3] {
+    let owners = join_all(TOPICS.map(|topic| world.owner(topic))).await;
+    [0, 1, 2].map(|hub| owners.iter().filter(|owner| **owner == Some(hub)).count())
+}
+
+/// Runs `task` with the executing hub crashing before and after each of its writes in turn.
+async fn crash_everywhere(task: Task, check: impl AsyncFn(&SimulatedCluster, &Admin)) {
+    for (writes, is_after) in (0..).flat_map(|writes| [(writes, false), (writes, true)]) {
+        println!("a crash at write {writes}; after it: {is_after}");
+        let (mut world, client, admin) = lopsided(writes as u64).await;
+        let trap = world.trap_procedure_write(0, writes, is_after);
+        let run = async || admin.wait(admin.submit_once(task.clone(), "once").await?.id).await;
+        let has_crashed = tokio::select! { biased; _ = trap => true, _ = run() => false };
+        if has_crashed {
+            world.crash(0);
+            sleep(world.config.liveness_timeout + SECOND).await;
+        }
+
+        let result = soon(run()).await.unwrap();
+        // A deletion that was refused, because it had taken effect, would not do.
+        assert_eq!(result.status, ProcedureStatus::Succeeded, "{result:?}");
+        check(&world, &admin).await;
+        assert_eq!(
+            admin.procedures(1).await.unwrap().len(),
+            1,
+            "it was started twice, or left children"
+        );
+        for topic in &TOPICS[1..] {
+            assert_eq!(client.read(topic).await.unwrap().recv().await.unwrap().payload(), topic);
+        }
+        if !has_crashed {
+            return assert!(writes >= 3);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_move_completes_whenever_its_executor_crashes() {
+    crash_everywhere(move_a_to(2), async |world, _| assert_eq!(world.owner("a").await, Some(2)))
+        .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_completes_whenever_its_executor_crashes() {
+    crash_everywhere(drain(1), async |world, admin| {
+        assert_eq!(loads(world).await[1], 0);
+        assert!(admin.hubs().await.unwrap().iter().any(|hub| hub.is_draining));
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rebalance_completes_whenever_its_executor_crashes() {
+    crash_everywhere(Task::Rebalance, async |world, _| {
+        let loads = loads(world).await;
+        assert!(loads == [2, 2, 2] || loads == [0, 3, 3], "{loads:?}");
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deletion_completes_whenever_its_executor_crashes() {
+    crash_everywhere(Task::Delete("a".parse().unwrap()), async |world, admin| {
+        assert_eq!(admin.topics(Page::default()).await.unwrap().len(), 5);
+        assert_eq!((world.bookies.ledgers().len(), world.owner("a").await), (5, None));
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deletion_completes_whenever_the_owner_crashes_and_leaves_no_ledger() {
+    for millis in (0..120).step_by(6) {
+        let (mut world, _, admin) = lopsided(millis).await;
+        let id = admin.submit(Task::Delete("a".parse().unwrap())).await.unwrap().id;
+        sleep(SECOND / 1000 * millis as u32).await;
+        world.crash(1);
+        assert_eq!(soon(admin.wait(id)).await.unwrap().status, ProcedureStatus::Succeeded);
+        eventually(async || (world.bookies.ledgers().len() == 5).then_some(())).await;
+        sleep(world.config.liveness_timeout + SECOND).await;
+        assert_eq!(admin.topics(Page::default()).await.unwrap().len(), 5, "after {millis} ms");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drained_hub_gets_no_topic_and_its_clients_lose_nothing() {
+    let (world, client, admin) = lopsided(1).await;
+    let mut traffic = Traffic::start(&patient_clients(&world), "busy").await;
+    let hub = world.owner("busy").await.unwrap();
+    admin.run(drain(hub)).await.unwrap();
+    traffic.flows().await;
+    traffic.finish().await;
+    for topic in ["u", "v", "w"] {
+        publish(&client_of(&world, hub, SECOND), topic, 1, 1).await;
+    }
+    assert_eq!(admin.hubs().await.unwrap()[hub].topics, 0);
+    assert_eq!(admin.submit(move_a_to(hub)).await.unwrap_err().kind(), ErrorKind::Busy);
+
+    admin.undrain(Simulation::HUBS[hub]).await.unwrap();
+    publish(&client, "x", 1, 1).await;
+    assert_eq!(world.owner("x").await, Some(hub));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_nonce_stands_for_one_task_even_if_that_was_refused() {
+    let (_world, client, admin) = lopsided(1).await;
+    let task = Task::Delete("later".parse().unwrap());
+    assert_eq!(admin.submit_once(task.clone(), "n").await.unwrap_err().kind(), ErrorKind::NotFound);
+    publish(&client, "later", 1, 1).await;
+    assert_eq!(admin.submit_once(task, "n").await.unwrap().status, ProcedureStatus::Failed);
+    assert_eq!(
+        admin.submit_once(Task::Rebalance, "n").await.unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn stuck_procedures_say_why_and_are_rolled_back_or_bypassed() {
+    let (mut world, _, admin) = lopsided(1).await;
+    // Hub 2 is dead, and will stay a member for an hour.
+    world.config.liveness_timeout = 3_600 * SECOND;
+    world.crash(2);
+    let stuck = async |task| {
+        let id = admin.submit(task).await.unwrap().id;
+        eventually(async || {
+            admin.procedures(id - 1).await.unwrap().into_iter().find(|p| p.problem.is_some())
+        })
+        .await
+    };
+
+    let moving = stuck(move_a_to(2)).await;
+    assert!(moving.problem.unwrap().contains("hub-c:1"));
+    assert_eq!(admin.abort(moving.id, false).await.unwrap_err().kind(), ErrorKind::Busy);
+    admin.abort(moving.id, true).await.unwrap();
+    assert_eq!(soon(admin.wait(moving.id)).await.unwrap().status, ProcedureStatus::Failed);
+    assert_eq!(world.owner("a").await, Some(1));
+
+    let child = stuck(drain(1)).await;
+    admin.abort(child.id, true).await.unwrap();
+    assert_eq!(
+        soon(admin.wait(child.parent.unwrap())).await.unwrap().status,
+        ProcedureStatus::Failed
+    );
+    assert!(!admin.hubs().await.unwrap()[1].is_draining);
+    assert_eq!(loads(&world).await[2], 0, "a topic is left waiting for the dead hub");
+
+    let (draining, mut how) = (stuck(drain(2)).await, Bypass::default());
+    how.force = true;
+    admin.bypass(draining.id, how).await.unwrap();
+    assert_eq!(admin.procedure(draining.id).await.unwrap().status, ProcedureStatus::Bypassed);
+}

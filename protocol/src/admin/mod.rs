@@ -1,0 +1,9 @@
+//! Admin calls, and what they tell.
+
+mod reply;
+mod request;
+
+pub use reply::{AdminReply, HubInfo, ProcedureInfo, ProcedureStatus, SubscriptionInfo, TopicInfo};
+pub use request::{
+    AdminRequest, Bypass, Page, ProcedureRequest, Retention, Seek, Task, TopicRequest,
+};

@@ -1,0 +1,164 @@
+//! What an administrator is told.
+
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use super::Retention;
+use crate::{MessageId, Mode};
+
+/// The answer to an admin call: whatever it was about.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AdminReply {
+    /// Hubs.
+    pub hubs: Vec<HubInfo>,
+    /// Topics.
+    pub topics: Vec<TopicInfo>,
+    /// Subscriptions.
+    pub subscriptions: Vec<SubscriptionInfo>,
+    /// Procedures.
+    pub procedures: Vec<ProcedureInfo>,
+}
+
+macro_rules! reply_of {
+    ($($field:ident: $info:ty),*) => {$(
+        impl FromIterator<$info> for AdminReply {
+            fn from_iter<I: IntoIterator<Item = $info>>(rows: I) -> Self {
+                Self { $field: rows.into_iter().collect(), ..Self::default() }
+            }
+        }
+    )*};
+}
+
+reply_of!(hubs: HubInfo, topics: TopicInfo, subscriptions: SubscriptionInfo, procedures: ProcedureInfo);
+
+/// A live hub.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HubInfo {
+    /// Its advertised address.
+    pub address: String,
+    /// How many topics it has loaded.
+    pub topics: u64,
+    /// It runs the procedures and chores.
+    pub is_executor: bool,
+    /// It has been drained, and is given no topics.
+    pub is_draining: bool,
+    /// It is shutting down.
+    pub is_leaving: bool,
+    /// It cannot reach enough bookies.
+    pub is_unfit: bool,
+}
+
+/// A topic.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TopicInfo {
+    /// Its name.
+    pub name: String,
+    /// The address of the hub that has it loaded.
+    pub owner: Option<String>,
+    /// Tells it from earlier topics of this name that have been deleted.
+    pub generation: u64,
+    /// Its oldest message. If it has none, this is above `last_id`.
+    pub first_id: MessageId,
+    /// The last message that was published.
+    pub last_id: MessageId,
+    /// The size of the messages that it has.
+    pub bytes: u64,
+    /// How many subscriptions it has.
+    pub subscriptions: u64,
+    /// The largest of their backlogs.
+    pub backlog: u64,
+    /// The retention that has been set for it.
+    pub own_retention: Retention,
+    /// The retention in force: that, with the hub's defaults filled in.
+    pub retention: Retention,
+    /// In a listing, why nothing but its name is known.
+    pub problem: Option<String>,
+}
+
+/// A subscription.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SubscriptionInfo {
+    /// Its subscriber id.
+    pub name: String,
+    /// The last message acknowledged.
+    pub acked: MessageId,
+    /// The last message sent to its holder, or `acked` if it has none.
+    pub delivered: MessageId,
+    /// How many messages it has yet to acknowledge, within its bound.
+    pub backlog: u64,
+    /// How long ago the first of those was published.
+    pub backlog_age: Option<Duration>,
+    /// The mode of its holder, if it has one.
+    pub mode: Option<Mode>,
+    /// That holder's label.
+    pub label: String,
+    /// The bound in force, after the hub's default and ceiling.
+    pub bound: Option<u32>,
+    /// The idle expiry in force, after the hub's default and ceiling.
+    pub expiry: Option<Duration>,
+}
+
+/// A procedure, or its result.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProcedureInfo {
+    /// Its id.
+    pub id: u64,
+    /// The procedure that started it.
+    pub parent: Option<u64>,
+    /// What it does, in words.
+    pub description: String,
+    /// How far it is.
+    pub status: ProcedureStatus,
+    /// How many children it has started so far: one for each topic that it moves.
+    pub children: u64,
+    /// How many of those have finished.
+    pub finished_children: u64,
+    /// What holds it up, or why it failed.
+    pub problem: Option<String>,
+    /// When it was submitted.
+    pub submitted: Option<SystemTime>,
+    /// When it finished.
+    pub finished: Option<SystemTime>,
+}
+
+/// How far a procedure is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ProcedureStatus {
+    /// It waits for a worker, or for another procedure on the same topic or hub.
+    Queued,
+    /// A step is under way, or about to be retried.
+    #[default]
+    Running,
+    /// It waits for its children.
+    Waiting,
+    /// It has failed or been aborted, and is being undone.
+    RollingBack,
+    /// It has finished its work.
+    Succeeded,
+    /// It has been refused or rolled back.
+    Failed,
+    /// It was ended as it stood.
+    Bypassed,
+}
+
+impl fmt::Display for ProcedureStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Waiting => "waiting",
+            Self::RollingBack => "rolling-back",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Bypassed => "bypassed",
+        })
+    }
+}

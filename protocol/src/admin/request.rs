@@ -1,0 +1,165 @@
+//! What an administrator can ask for.
+
+use std::time::{Duration, SystemTime};
+
+use crate::{MessageId, SubscriberId, Topic};
+
+/// An admin call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AdminRequest {
+    /// Lists the live hubs.
+    Hubs,
+    /// Lists topics, loaded or not.
+    Topics(Page),
+    /// Asks one hub about itself, and for the names of some of its topics.
+    Hub {
+        /// Its advertised address.
+        address: String,
+        /// First sets whether it refuses new topics.
+        drain: Option<bool>,
+        /// How many names to return.
+        limit: u32,
+    },
+    /// A call that the topic's owner answers. It never creates the topic.
+    Topic(Topic, TopicRequest),
+    /// A call that the hub which runs the procedures answers.
+    Procedure(ProcedureRequest),
+}
+
+/// An admin call about one topic. All but `Subscriptions` and `Seek` are answered with its description.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TopicRequest {
+    /// Changes nothing.
+    Describe,
+    /// Lists its subscriptions.
+    Subscriptions(Page),
+    /// Moves a cursor, and is answered with the subscription.
+    Seek(SubscriberId, Seek),
+    /// Replaces its own retention, and applies it.
+    SetRetention(Retention),
+    /// Applies retention now.
+    ApplyRetention,
+    /// A step of moving: the owner answers, and then lets the topic go.
+    HandOver {
+        /// Any other owner keeps it.
+        from: Option<String>,
+        /// The hub to give it to, or else the one with the least load.
+        to: Option<String>,
+    },
+    /// A step of deleting. Unless `generation` is the topic's, it only checks that deleting is allowed.
+    Delete {
+        /// See [`TopicInfo::generation`](super::TopicInfo::generation).
+        generation: Option<u64>,
+    },
+}
+
+/// An admin call about procedures. It is answered with those concerned.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ProcedureRequest {
+    /// Starts a procedure, unless one has been started with this nonce.
+    Submit(Task, String),
+    /// Lists procedures and their results.
+    List {
+        /// Only those with higher ids.
+        after: u64,
+        /// At most so many.
+        limit: u32,
+    },
+    /// Asks how far one is.
+    Get(u64),
+    /// Lets a result be forgotten sooner.
+    Acknowledge(u64),
+    /// Rolls one back.
+    Abort {
+        /// Its id.
+        id: u64,
+        /// Whether to do so even if it has started.
+        interrupt: bool,
+    },
+    /// Ends one as it stands.
+    Bypass(u64, Bypass),
+}
+
+/// An operation of several steps, which the hubs finish whatever crashes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Task {
+    /// Moves a topic to the hub with this address.
+    Move(Topic, String),
+    /// Moves every topic off the hub with this address, which gets no more until it restarts.
+    Drain(String),
+    /// Deletes a topic, with its messages and subscriptions.
+    Delete(Topic),
+    /// Moves topics until the hubs have equally many.
+    Rebalance,
+}
+
+/// Which part of a listing to return. Listings are in order of name, and an empty page is the end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Page {
+    /// Only names that start with this.
+    pub prefix: String,
+    /// Only names after this: the last of the page before.
+    pub after: String,
+    /// At most so many, and never more than [`MAX_LIMIT`](Self::MAX_LIMIT).
+    pub limit: u32,
+}
+
+impl Page {
+    /// The most rows in one answer.
+    pub const MAX_LIMIT: u32 = 250;
+
+    /// The first page of the names that start with `prefix`.
+    pub fn prefix(prefix: impl Into<String>) -> Self {
+        Self { prefix: prefix.into(), after: String::new(), limit: Self::MAX_LIMIT }
+    }
+
+    /// The page that follows the name `last`.
+    #[must_use]
+    pub fn after(self, last: impl AsRef<str>) -> Self {
+        Self { after: last.as_ref().into(), ..self }
+    }
+}
+
+impl Default for Page {
+    fn default() -> Self {
+        Self::prefix("")
+    }
+}
+
+/// What a seek makes the next delivery.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Seek {
+    /// This message, which the topic must still have, or the one after its last.
+    Id(MessageId),
+    /// The first message at or after this time, of those that the topic has or will get.
+    Time(SystemTime),
+}
+
+/// How much a topic keeps for replay, beyond what a subscription still needs. `None` is the hub's
+/// default, and the type's `MAX` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Retention {
+    /// Older messages are dropped.
+    pub max_age: Option<Duration>,
+    /// The oldest messages are dropped while the topic is larger.
+    pub max_bytes: Option<u64>,
+}
+
+/// How far a bypass may go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Bypass {
+    /// How long to wait for a step that is running. The hub waits at most 5 s.
+    pub wait: Duration,
+    /// After that wait, cut the step short.
+    pub force: bool,
+    /// Bypass its unfinished descendants too. Otherwise it must have none.
+    pub recursive: bool,
+}

@@ -1,0 +1,103 @@
+//! The answers to admin calls on the wire.
+
+use super::convert::{
+    duration, micros, millis, mode_from_wire, mode_to_wire, status_from_wire, status_to_wire, time,
+};
+use crate::{
+    admin::{AdminReply, HubInfo, ProcedureInfo, SubscriptionInfo, TopicInfo},
+    wire::{self, admin_reply as row},
+};
+
+pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
+    let hub = |HubInfo { address, topics, is_executor, is_draining, is_leaving, is_unfit }| {
+        row::Hub { address, topics, is_executor, is_draining, is_leaving, is_unfit }
+    };
+    let topic = |info: TopicInfo| row::Topic {
+        name: info.name,
+        owner: info.owner,
+        generation: info.generation,
+        first_id: info.first_id,
+        last_id: info.last_id,
+        bytes: info.bytes,
+        subscriptions: info.subscriptions,
+        backlog: info.backlog,
+        own_retention: info.own_retention.into(),
+        retention: info.retention.into(),
+        problem: info.problem,
+    };
+    let subscription = |info: SubscriptionInfo| row::Subscription {
+        subscriber_id: info.name,
+        acked: info.acked,
+        delivered: info.delivered,
+        backlog: info.backlog,
+        backlog_age_ms: info.backlog_age.map(millis),
+        mode: info.mode.map(mode_to_wire),
+        label: info.label,
+        bound: info.bound,
+        expiry_ms: info.expiry.map(millis),
+    };
+    let procedure = |info: ProcedureInfo| row::Procedure {
+        id: info.id,
+        parent: info.parent,
+        description: info.description,
+        status: status_to_wire(info.status),
+        children: info.children,
+        finished_children: info.finished_children,
+        problem: info.problem,
+        submitted_micros: info.submitted.map_or(0, micros),
+        finished_micros: info.finished.map(micros),
+    };
+    wire::AdminReply {
+        hubs: reply.hubs.into_iter().map(hub).collect(),
+        topics: reply.topics.into_iter().map(topic).collect(),
+        subscriptions: reply.subscriptions.into_iter().map(subscription).collect(),
+        procedures: reply.procedures.into_iter().map(procedure).collect(),
+    }
+}
+
+pub(super) fn decode(reply: wire::AdminReply) -> AdminReply {
+    let hub = |row::Hub { address, topics, is_executor, is_draining, is_leaving, is_unfit }| {
+        HubInfo { address, topics, is_executor, is_draining, is_leaving, is_unfit }
+    };
+    let topic = |row: row::Topic| TopicInfo {
+        name: row.name,
+        owner: row.owner,
+        generation: row.generation,
+        first_id: row.first_id,
+        last_id: row.last_id,
+        bytes: row.bytes,
+        subscriptions: row.subscriptions,
+        backlog: row.backlog,
+        own_retention: row.own_retention.into(),
+        retention: row.retention.into(),
+        problem: row.problem,
+    };
+    let subscription = |row: row::Subscription| SubscriptionInfo {
+        name: row.subscriber_id,
+        acked: row.acked,
+        delivered: row.delivered,
+        backlog: row.backlog,
+        backlog_age: row.backlog_age_ms.map(duration),
+        mode: row.mode.map(|mode| mode_from_wire(mode).unwrap_or_default()),
+        label: row.label,
+        bound: row.bound,
+        expiry: row.expiry_ms.map(duration),
+    };
+    let procedure = |row: row::Procedure| ProcedureInfo {
+        id: row.id,
+        parent: row.parent,
+        description: row.description,
+        status: status_from_wire(row.status).unwrap_or_default(),
+        children: row.children,
+        finished_children: row.finished_children,
+        problem: row.problem,
+        submitted: Some(time(row.submitted_micros)),
+        finished: row.finished_micros.map(time),
+    };
+    AdminReply {
+        hubs: reply.hubs.into_iter().map(hub).collect(),
+        topics: reply.topics.into_iter().map(topic).collect(),
+        subscriptions: reply.subscriptions.into_iter().map(subscription).collect(),
+        procedures: reply.procedures.into_iter().map(procedure).collect(),
+    }
+}

@@ -1,0 +1,157 @@
+//! Admin calls on the wire.
+
+use std::time::Duration;
+
+use super::convert::{duration, micros, millis, time};
+use crate::{
+    Error, ErrorKind, SubscriberId, Topic,
+    admin::{AdminRequest, Bypass, Page, ProcedureRequest, Retention, Seek, Task, TopicRequest},
+    names::check_text,
+    wire::{
+        self, Empty,
+        admin_request::{self as call, Call, seek::Target, submit},
+    },
+};
+
+pub(super) fn encode(request: &AdminRequest) -> wire::AdminRequest {
+    let call = match request.clone() {
+        AdminRequest::Hubs => Call::Hubs(Empty {}),
+        AdminRequest::Topics(page) => Call::Topics(page.into()),
+        AdminRequest::Hub { address, drain, limit } => {
+            Call::Hub(call::Hub { address, drain, limit })
+        }
+        AdminRequest::Topic(_, request) => encode_topic_request(request),
+        AdminRequest::Procedure(request) => encode_procedure_request(request),
+    };
+    wire::AdminRequest { call: Some(call) }
+}
+
+fn encode_topic_request(request: TopicRequest) -> Call {
+    match request {
+        TopicRequest::Describe => Call::Describe(Empty {}),
+        TopicRequest::Subscriptions(page) => Call::Subscriptions(page.into()),
+        TopicRequest::Seek(subscriber, seek) => Call::Seek(call::Seek {
+            subscriber_id: subscriber.to_string(),
+            target: Some(match seek {
+                Seek::Id(id) => Target::Id(id),
+                Seek::Time(time) => Target::TimeMicros(micros(time)),
+            }),
+        }),
+        TopicRequest::SetRetention(retention) => Call::SetRetention(retention.into()),
+        TopicRequest::ApplyRetention => Call::ApplyRetention(Empty {}),
+        TopicRequest::HandOver { from, to } => Call::HandOver(call::HandOver { from, to }),
+        TopicRequest::Delete { generation } => Call::Delete(call::Delete { generation }),
+    }
+}
+
+fn encode_procedure_request(request: ProcedureRequest) -> Call {
+    match request {
+        ProcedureRequest::Submit(task, nonce) => {
+            let task = match task {
+                Task::Move(topic, to) => {
+                    submit::Task::Move(submit::Move { topic: topic.to_string(), to })
+                }
+                Task::Drain(hub) => submit::Task::Drain(hub),
+                Task::Delete(topic) => submit::Task::Delete(topic.to_string()),
+                Task::Rebalance => submit::Task::Rebalance(Empty {}),
+            };
+            Call::Submit(call::Submit { nonce, task: Some(task) })
+        }
+        ProcedureRequest::List { after, limit } => {
+            Call::Procedures(call::Procedures { after, limit })
+        }
+        ProcedureRequest::Get(id) => Call::Procedure(id),
+        ProcedureRequest::Acknowledge(id) => Call::Acknowledge(id),
+        ProcedureRequest::Abort { id, interrupt } => Call::Abort(call::Abort { id, interrupt }),
+        ProcedureRequest::Bypass(id, Bypass { wait, force, recursive }) => {
+            Call::Bypass(call::Bypass { id, wait_ms: millis(wait), force, recursive })
+        }
+    }
+}
+
+/// `topic` is the name in the frame, for the calls that have one.
+pub(super) fn decode(request: wire::AdminRequest, topic: &[u8]) -> Result<AdminRequest, Error> {
+    let about_topic = |request| Ok(AdminRequest::Topic(Topic::new(topic)?, request));
+    let about_procedures = |request| Ok(AdminRequest::Procedure(request));
+    match request.call.ok_or_else(unknown)? {
+        Call::Hubs(_) => Ok(AdminRequest::Hubs),
+        Call::Topics(page) => Ok(AdminRequest::Topics(page.into())),
+        Call::Hub(call::Hub { address, drain, limit }) => Ok(AdminRequest::Hub {
+            address: hub(address)?,
+            drain,
+            limit: limit.min(Page::MAX_LIMIT),
+        }),
+        Call::Describe(_) => about_topic(TopicRequest::Describe),
+        Call::Subscriptions(page) => about_topic(TopicRequest::Subscriptions(page.into())),
+        Call::Seek(call::Seek { subscriber_id, target }) => {
+            let seek = match target.ok_or_else(unknown)? {
+                Target::Id(id) => Seek::Id(id),
+                Target::TimeMicros(micros) => Seek::Time(time(micros)),
+            };
+            about_topic(TopicRequest::Seek(SubscriberId::new(subscriber_id)?, seek))
+        }
+        Call::SetRetention(retention) => about_topic(TopicRequest::SetRetention(retention.into())),
+        Call::ApplyRetention(_) => about_topic(TopicRequest::ApplyRetention),
+        Call::HandOver(call::HandOver { from, to }) => {
+            about_topic(TopicRequest::HandOver { from, to })
+        }
+        Call::Delete(call::Delete { generation }) => {
+            about_topic(TopicRequest::Delete { generation })
+        }
+        Call::Submit(call::Submit { nonce, task }) => {
+            check_text("nonce", nonce.as_bytes())?;
+            let task = match task.ok_or_else(unknown)? {
+                submit::Task::Move(task) => Task::Move(Topic::new(task.topic)?, hub(task.to)?),
+                submit::Task::Drain(address) => Task::Drain(hub(address)?),
+                submit::Task::Delete(topic) => Task::Delete(Topic::new(topic)?),
+                submit::Task::Rebalance(_) => Task::Rebalance,
+            };
+            about_procedures(ProcedureRequest::Submit(task, nonce))
+        }
+        Call::Procedures(call::Procedures { after, limit }) => {
+            about_procedures(ProcedureRequest::List { after, limit: limit.min(Page::MAX_LIMIT) })
+        }
+        Call::Procedure(id) => about_procedures(ProcedureRequest::Get(id)),
+        Call::Acknowledge(id) => about_procedures(ProcedureRequest::Acknowledge(id)),
+        Call::Abort(call::Abort { id, interrupt }) => {
+            about_procedures(ProcedureRequest::Abort { id, interrupt })
+        }
+        Call::Bypass(call::Bypass { id, wait_ms, force, recursive }) => {
+            let how = Bypass { wait: Duration::from_millis(wait_ms), force, recursive };
+            about_procedures(ProcedureRequest::Bypass(id, how))
+        }
+    }
+}
+
+fn hub(address: String) -> Result<String, Error> {
+    check_text("hub's address", address.as_bytes())?;
+    Ok(address)
+}
+
+fn unknown() -> Error {
+    Error::new(ErrorKind::Unsupported, "the admin call is unknown")
+}
+
+impl From<Page> for call::Page {
+    fn from(Page { prefix, after, limit }: Page) -> Self {
+        Self { prefix, after, limit }
+    }
+}
+
+impl From<call::Page> for Page {
+    fn from(call::Page { prefix, after, limit }: call::Page) -> Self {
+        Self { prefix, after, limit: limit.min(Self::MAX_LIMIT) }
+    }
+}
+
+impl From<Retention> for wire::Retention {
+    fn from(Retention { max_age, max_bytes }: Retention) -> Self {
+        Self { max_age_ms: max_age.map(millis), max_bytes }
+    }
+}
+
+impl From<wire::Retention> for Retention {
+    fn from(wire::Retention { max_age_ms, max_bytes }: wire::Retention) -> Self {
+        Self { max_age: max_age_ms.map(duration), max_bytes }
+    }
+}

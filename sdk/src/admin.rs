@@ -1,0 +1,177 @@
+//! Looking into a deployment, and changing it. The calls work through a hub or a proxy.
+//!
+//! ```no_run
+//! use owlpost::admin::{Page, Task};
+//!
+//! # async fn run(client: owlpost::Client) -> Result<(), owlpost::Error> {
+//! let admin = client.admin();
+//! for topic in admin.topics(Page::prefix("test/")).await? {
+//!     admin.run(Task::Delete(topic.name.parse()?)).await?;
+//! }
+//! # Ok(()) }
+//! ```
+
+use std::time::Duration;
+
+pub use owlpost_protocol::admin::{
+    Bypass, HubInfo, Page, ProcedureInfo, ProcedureStatus, Retention, Seek, SubscriptionInfo, Task,
+    TopicInfo,
+};
+use owlpost_protocol::{
+    Operation,
+    admin::{AdminReply, AdminRequest, ProcedureRequest, TopicRequest},
+};
+
+use crate::{Client, Error, ErrorKind, Response, SubscriberId, Topic, request::mismatch};
+
+/// A wait asks again after this long at first, and half as long again each time, up to the second.
+const FIRST_POLL: Duration = Duration::from_millis(5);
+const LONGEST_POLL: Duration = Duration::from_millis(250);
+
+/// A client's admin calls. A topic, subscription, hub or procedure that does not exist gives
+/// [`ErrorKind::NotFound`], and no call creates one.
+#[derive(Clone, Debug)]
+pub struct Admin(pub(crate) Client);
+
+impl Admin {
+    /// The live hubs.
+    pub async fn hubs(&self) -> Result<Vec<HubInfo>, Error> {
+        Ok(self.call(AdminRequest::Hubs).await?.hubs)
+    }
+
+    /// Lets a hub that has been drained take topics again.
+    pub async fn undrain(&self, hub: impl Into<String>) -> Result<HubInfo, Error> {
+        let request = AdminRequest::Hub { address: hub.into(), drain: Some(false), limit: 0 };
+        only(self.call(request).await?.hubs)
+    }
+
+    /// A page of the topics, loaded or not.
+    pub async fn topics(&self, page: Page) -> Result<Vec<TopicInfo>, Error> {
+        Ok(self.call(AdminRequest::Topics(page)).await?.topics)
+    }
+
+    /// One topic. This loads it.
+    pub async fn topic(&self, topic: impl AsRef<str>) -> Result<TopicInfo, Error> {
+        only(self.ask_owner(topic.as_ref(), TopicRequest::Describe).await?.topics)
+    }
+
+    /// A page of a topic's subscriptions.
+    pub async fn subscriptions(
+        &self,
+        topic: impl AsRef<str>,
+        page: Page,
+    ) -> Result<Vec<SubscriptionInfo>, Error> {
+        Ok(self.ask_owner(topic.as_ref(), TopicRequest::Subscriptions(page)).await?.subscriptions)
+    }
+
+    /// Moves a cursor, backwards or forwards, and waits until that is durable. The holder is
+    /// interrupted, and its earlier acks no longer count.
+    pub async fn seek(
+        &self,
+        topic: impl AsRef<str>,
+        subscriber: impl AsRef<str>,
+        to: Seek,
+    ) -> Result<SubscriptionInfo, Error> {
+        let request = TopicRequest::Seek(SubscriberId::new(subscriber.as_ref())?, to);
+        only(self.ask_owner(topic.as_ref(), request).await?.subscriptions)
+    }
+
+    /// Replaces a topic's own retention, and drops at once what that no longer keeps.
+    pub async fn set_retention(
+        &self,
+        topic: impl AsRef<str>,
+        retention: Retention,
+    ) -> Result<TopicInfo, Error> {
+        only(self.ask_owner(topic.as_ref(), TopicRequest::SetRetention(retention)).await?.topics)
+    }
+
+    /// Submits a task, and waits until it has succeeded. If it ends otherwise, the error says why.
+    /// Dropping the future does not stop the task.
+    pub async fn run(&self, task: Task) -> Result<ProcedureInfo, Error> {
+        let result = self.wait(self.submit(task).await?.id).await?;
+        let _ = self.ask_executor(ProcedureRequest::Acknowledge(result.id)).await;
+        if result.status == ProcedureStatus::Succeeded {
+            return Ok(result);
+        }
+        let why = result.problem.unwrap_or_else(|| format!("it was {}", result.status));
+        Err(Error::in_doubt(ErrorKind::Other, format!("cannot {}: {why}", result.description)))
+    }
+
+    /// Starts a task as a procedure, and returns once that is stored.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Busy`] for deleting a topic while one of its subscriptions is held in
+    /// [`Mode::Admin`](crate::Mode::Admin).
+    pub async fn submit(&self, task: Task) -> Result<ProcedureInfo, Error> {
+        let random = self.0.random();
+        self.submit_once(task, format!("{:016x}{:016x}", random.next_u64(), random.next_u64()))
+            .await
+    }
+
+    /// Like [`submit`](Self::submit). If `nonce` has been used in the last 24 h, it starts nothing,
+    /// and returns that procedure: as failed, if it was refused.
+    pub async fn submit_once(
+        &self,
+        task: Task,
+        nonce: impl Into<String>,
+    ) -> Result<ProcedureInfo, Error> {
+        only(self.ask_executor(ProcedureRequest::Submit(task, nonce.into())).await?)
+    }
+
+    /// How far a procedure is, or its result.
+    pub async fn procedure(&self, id: u64) -> Result<ProcedureInfo, Error> {
+        only(self.ask_executor(ProcedureRequest::Get(id)).await?)
+    }
+
+    /// A page of the procedures and results whose ids are above `after`. An empty one is the end.
+    pub async fn procedures(&self, after: u64) -> Result<Vec<ProcedureInfo>, Error> {
+        self.ask_executor(ProcedureRequest::List { after, limit: Page::MAX_LIMIT }).await
+    }
+
+    /// Waits until a procedure has finished, however long that takes.
+    pub async fn wait(&self, id: u64) -> Result<ProcedureInfo, Error> {
+        let mut pause = FIRST_POLL;
+        loop {
+            let info = self.procedure(id).await?;
+            if info.finished.is_some() {
+                return Ok(info);
+            }
+            tokio::time::sleep(pause).await;
+            pause = LONGEST_POLL.min(pause * 3 / 2);
+        }
+    }
+
+    /// Has a procedure rolled back, with its parent and children.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Busy`] if it has finished or cannot be undone, or has started and `interrupt` is
+    /// not set.
+    pub async fn abort(&self, id: u64, interrupt: bool) -> Result<(), Error> {
+        self.ask_executor(ProcedureRequest::Abort { id, interrupt }).await.map(drop)
+    }
+
+    /// Ends a stuck procedure as it stands, and its ancestors after it. Whatever it had half done is
+    /// left as it is.
+    pub async fn bypass(&self, id: u64, how: Bypass) -> Result<(), Error> {
+        self.ask_executor(ProcedureRequest::Bypass(id, how)).await.map(drop)
+    }
+
+    async fn ask_owner(&self, topic: &str, request: TopicRequest) -> Result<AdminReply, Error> {
+        self.call(AdminRequest::Topic(Topic::new(topic)?, request)).await
+    }
+
+    async fn ask_executor(&self, request: ProcedureRequest) -> Result<Vec<ProcedureInfo>, Error> {
+        Ok(self.call(AdminRequest::Procedure(request)).await?.procedures)
+    }
+
+    async fn call(&self, request: AdminRequest) -> Result<AdminReply, Error> {
+        match self.0.relay(Operation::Admin(Box::new(request))).await? {
+            Response::Admin(reply) => Ok(*reply),
+            _ => Err(mismatch()),
+        }
+    }
+}
+
+fn only<T>(mut rows: Vec<T>) -> Result<T, Error> {
+    rows.pop().ok_or_else(mismatch)
+}
