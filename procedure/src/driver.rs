@@ -42,10 +42,16 @@ impl Driver {
     /// Returns once every step has been cut short, with the reason for stopping.
     pub(crate) async fn run(mut self, stop: CancellationToken) -> Result<(), Error> {
         let mut steps = JoinSet::new();
-        let failure = stop.run_until_cancelled(self.drive(&mut steps)).await;
+        // It calls its users' code too: their scheduler, their closures and their deserialising.
+        let driven =
+            stop.run_until_cancelled(AssertUnwindSafe(self.drive(&mut steps)).catch_unwind()).await;
         stop.cancel();
         steps.shutdown().await;
-        failure.map_or(Ok(()), |failure| Err(Error::Store(failure.into())))
+        match driven {
+            Some(Ok(failure)) => Err(Error::Store(failure.into())),
+            Some(Err(_)) => Err(Error::Panicked),
+            None => Ok(()),
+        }
     }
 
     async fn drive(&mut self, steps: &mut JoinSet<(Id, Outcome)>) -> Failure {

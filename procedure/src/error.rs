@@ -27,6 +27,9 @@ pub enum Error {
     /// change that was under way may or may not have been stored.
     #[error("the procedure store failed: {0}")]
     Store(Arc<dyn std::error::Error + Send + Sync>),
+    /// The scheduler, the store or a closure has panicked, and the executor has stopped.
+    #[error("the executor has panicked")]
+    Panicked,
     /// The executor has stopped. A change that was under way may or may not have been stored.
     #[error("the executor has stopped")]
     Stopped,

@@ -203,7 +203,8 @@ impl Executor {
     }
 
     /// Ends a stuck procedure as it stands, and frees its locks. Its ancestors end in the same way
-    /// once their other children have, and nothing of the family is rolled back any more.
+    /// once their other children have, and nothing of the family is rolled back any more. A family
+    /// that is rolling back already is bypassed as a whole, whichever member is named.
     ///
     /// Whatever it had half done is left to the operator.
     pub async fn bypass(&self, id: Id, how: Bypass) -> Result<(), Error> {

@@ -48,6 +48,11 @@ pub trait Procedure: Serialize + DeserializeOwned + Send + Sync + 'static {
         false
     }
 
+    /// `true` if the step that has led to this state is not to be undone, even in a rollback.
+    fn is_lasting(&self) -> bool {
+        false
+    }
+
     /// `false` once the next step cannot be undone.
     fn can_abort(&self) -> bool {
         true

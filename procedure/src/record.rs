@@ -21,6 +21,7 @@ pub(crate) struct Image {
     pub(crate) resources: Vec<String>,
     pub(crate) is_urgent: bool,
     pub(crate) can_abort: bool,
+    pub(crate) is_lasting: bool,
 }
 
 impl Image {
@@ -33,6 +34,7 @@ impl Image {
             resources: procedure.resources(),
             is_urgent: procedure.is_urgent(),
             can_abort: procedure.can_abort(),
+            is_lasting: procedure.is_lasting(),
         }
     }
 }
@@ -58,6 +60,8 @@ pub(crate) struct Record {
     /// The last of `begun` has not been completed.
     pub(crate) is_mid_step: bool,
     pub(crate) children: u64,
+    /// How many of them had finished when it did. Until then, their own records say.
+    pub(crate) finished_children: u64,
     /// Only a root has one, and it rolls back the whole family.
     pub(crate) failure: Option<String>,
     pub(crate) is_bypassed: bool,
@@ -82,6 +86,7 @@ impl Record {
             begun: Vec::new(),
             is_mid_step: false,
             children: 0,
+            finished_children: 0,
             failure: None,
             is_bypassed: false,
             ending: None,

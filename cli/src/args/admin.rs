@@ -80,7 +80,7 @@ pub(crate) enum AdminCommand {
         topic: Topic,
         /// The subscriber id
         name: SubscriberId,
-        /// A message id, a time in UTC such as 2026-12-25T08:00:00Z, or one such as '2h ago'
+        /// A message id, `earliest`, `latest`, a time in UTC such as 2026-12-25T08:00:00Z, or one such as '2h ago'
         #[arg(long, value_name = "ID|TIME", value_parser = seek)]
         to: Seek,
     },
@@ -147,5 +147,9 @@ pub(crate) struct Listing {
 pub(crate) struct Setting<T>(pub(crate) Option<T>);
 
 fn setting<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Setting<T>, String> {
-    (text != "default").then(|| parse(text)).transpose().map(Setting)
+    (text != "default")
+        .then(|| parse(text))
+        .transpose()
+        .map(Setting)
+        .map_err(|why| format!("{why}, or `default`"))
 }

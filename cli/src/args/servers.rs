@@ -1,11 +1,11 @@
 //! The flags of `standalone`, `hub` and `proxy`.
 
-use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use owlpost_hub::HubConfig;
 
 use super::values::{
-    Interval, age, duration, interval, liveness, size, socket_address, zookeeper_path,
+    Interval, age, bound, duration, interval, liveness, size, socket_address, zookeeper_path,
 };
 
 #[derive(Debug, clap::Args)]
@@ -122,12 +122,12 @@ pub(crate) struct TopicArgs {
     max_expiry: Option<Duration>,
 
     /// Keep only this many messages of a subscription's backlog, unless it says otherwise
-    #[arg(long, value_name = "N", help_heading = "Retention")]
-    default_bound: Option<NonZeroU32>,
+    #[arg(long, value_name = "N", value_parser = bound, help_heading = "Retention")]
+    default_bound: Option<u32>,
 
     /// The same, whatever it says
-    #[arg(long, value_name = "N", help_heading = "Retention")]
-    max_bound: Option<NonZeroU32>,
+    #[arg(long, value_name = "N", value_parser = bound, help_heading = "Retention")]
+    max_bound: Option<u32>,
 
     /// How often retention is applied
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration, help_heading = "Retention")]
@@ -143,8 +143,7 @@ impl TopicArgs {
         let retention = &mut config.retention;
         (retention.max_age, retention.max_bytes) = (self.retention_age, self.retention_size);
         (retention.default_expiry, retention.max_expiry) = (self.default_expiry, self.max_expiry);
-        retention.default_bound = self.default_bound.map(NonZeroU32::get);
-        retention.max_bound = self.max_bound.map(NonZeroU32::get);
+        (retention.default_bound, retention.max_bound) = (self.default_bound, self.max_bound);
         retention.interval = self.retention_interval;
         config
     }

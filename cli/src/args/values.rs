@@ -22,7 +22,7 @@ pub(super) fn socket_address(text: &str) -> Result<SocketAddr, String> {
 pub(super) fn duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text) {
         Ok(Duration::ZERO) => Err("it must be more than zero".into()),
-        result => result.map_err(|error| error.to_string()),
+        result => result.map_err(|error| format!("expected a time such as 90s or 2h ({error})")),
     }
 }
 
@@ -64,6 +64,13 @@ pub(super) fn property(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
 }
 
+pub(super) fn bound(text: &str) -> Result<u32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|bound| *bound > 0)
+        .ok_or("expected a number from 1 up; leave the flag out for none")
+}
+
 /// A time to keep something for, which may be zero or `unlimited`.
 pub(super) fn age(text: &str) -> Result<Duration, String> {
     match text {
@@ -79,7 +86,7 @@ pub(super) fn size(text: &str) -> Result<u64, String> {
         return Ok(u64::MAX);
     }
     let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
     let unit = match &*unit.trim().to_lowercase() {
         "" | "b" => Some(1),
         unit => (1..).zip(["k", "m", "g", "t"]).find_map(|(power, prefix)| {
@@ -90,18 +97,25 @@ pub(super) fn size(text: &str) -> Result<u64, String> {
             }
         }),
     };
-    let bytes =
-        number.parse::<u64>().ok().zip(unit).and_then(|(number, unit)| number.checked_mul(unit));
-    bytes.ok_or_else(|| "expected a whole size such as 512MiB or 2GB, or `unlimited`".into())
+    let bytes = number.parse::<f64>().ok().zip(unit).map(|(number, unit)| number * unit as f64);
+    let bytes = bytes.filter(|bytes| *bytes < u64::MAX as f64).map(|bytes| bytes as u64);
+    bytes.ok_or_else(|| "expected a size such as 512MiB or 2GB, or `unlimited`".into())
 }
 
 pub(super) fn seek(text: &str) -> Result<Seek, &'static str> {
+    match text {
+        "earliest" => return Ok(Seek::Time(SystemTime::UNIX_EPOCH)),
+        "latest" => {
+            return Ok(Seek::Time(SystemTime::UNIX_EPOCH + Duration::from_micros(u64::MAX)));
+        }
+        _ => {}
+    }
     let ago = || {
         SystemTime::now().checked_sub(humantime::parse_duration(text.strip_suffix("ago")?).ok()?)
     };
     let time = || humantime::parse_rfc3339_weak(text).ok().or_else(ago).map(Seek::Time);
     let seek = text.parse().ok().map(Seek::Id).or_else(time);
-    seek.ok_or("expected a message id, a time in UTC such as 2026-12-25T08:00:00Z, or one such as '2h ago'")
+    seek.ok_or("expected a message id, `earliest`, `latest`, a time in UTC such as 2026-12-25T08:00:00Z, or one such as '2h ago'")
 }
 
 #[cfg(test)]
@@ -110,10 +124,12 @@ mod tests {
 
     #[test]
     fn sizes_take_binary_and_decimal_units_and_nothing_vague() {
-        let sizes = ["0", "7 B", "2KiB", "3mb", "1GiB"].map(|text| size(text).unwrap());
-        assert_eq!(sizes, [0, 7, 2048, 3_000_000, 1 << 30]);
+        let sizes = ["0", "7 B", "2KiB", "3mb", "1.5GiB"].map(|text| size(text).unwrap());
+        assert_eq!(sizes, [0, 7, 2048, 3_000_000, 3 << 29]);
         assert!(
-            ["", "1G", "1.5GiB", "-1", "GiB", "99999999TiB"].iter().all(|text| size(text).is_err())
+            ["", "1G", "1..5GiB", "-1", "GiB", "99999999TiB"]
+                .iter()
+                .all(|text| size(text).is_err())
         );
     }
 }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use owlpost_procedure::{Change, Executor, Failure, Id, OnCorruption, Store};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{Admin, chores, procedures};
 use crate::{
@@ -22,6 +23,7 @@ const LEASE: &str = "executor/lease";
 const PROCEDURE_PREFIX: &str = "procedures/";
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 const PARALLEL_READS: usize = 64;
 
 impl Record for HubId {
@@ -34,7 +36,10 @@ pub(super) async fn holder(ownership: &Ownership) -> Result<Option<HubId>, Store
 }
 
 async fn read(ownership: &Ownership) -> Result<(Option<HubId>, Option<Version>), StoreError> {
-    let (holder, version) = record::get::<HubId>(&*ownership.metadata, LEASE).await?.unzip();
+    let lease = ownership.metadata.get(LEASE).await?;
+    // One that cannot be read is vacant. Taking it fences whoever wrote it.
+    let holder = lease.as_ref().and_then(|lease| HubId::from_stored(&lease.value).ok());
+    let version = lease.map(|lease| lease.version);
     let members = ownership.members().await?;
     Ok((holder.filter(|holder| members.iter().any(|member| member.hub == *holder)), version))
 }
@@ -49,9 +54,18 @@ pub(super) async fn give_up(ownership: &Ownership) -> Result<(), StoreError> {
 }
 
 pub(super) async fn campaign(admin: &Admin) {
+    let mut next_warning = Instant::now();
     loop {
         if let Err(error) = stand_once(admin).await {
-            tracing::debug!(%error, "cannot run the procedures");
+            // Losing an election is normal, and an outage is reported elsewhere.
+            let is_expected = matches!(
+                error.downcast_ref(),
+                Some(StoreError::Conflict | StoreError::Closed | StoreError::Unavailable { .. })
+            );
+            if !is_expected && Instant::now() >= next_warning {
+                tracing::warn!(%error, "cannot run the procedures");
+                next_warning = Instant::now() + WARNING_INTERVAL;
+            }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }

@@ -48,12 +48,13 @@ pub(super) async fn hub(
     if let Some(is_draining) = drain {
         ownership.set_draining(is_draining).await?;
     }
-    let (topics, is_executor) =
-        (ownership.topics(), lease::holder(ownership).await?.as_ref() == Some(&ownership.me));
+    let is_executor = lease::holder(ownership).await?.as_ref() == Some(&ownership.me);
+    let (loading, topics) = (ownership.loading(), ownership.topics());
     let mut reply: AdminReply = topics.iter().take(limit).map(name_only).collect();
-    reply
-        .hubs
-        .push(hub_info(Member { load: topics.len() as u64, ..ownership.member() }, is_executor));
+    reply.hubs.push(hub_info(
+        Member { load: (loading + topics.len()) as u64, ..ownership.member() },
+        is_executor,
+    ));
     Ok(reply)
 }
 

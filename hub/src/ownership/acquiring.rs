@@ -10,6 +10,7 @@ use tokio::{
 
 use super::{
     Caller, Held, HubId, OwnerRecord, Phase,
+    callers::DAMAGED_GENERATION,
     placement::{Decision, Intent},
     tenure::Tenure,
 };
@@ -119,17 +120,29 @@ impl Tenure {
         let epoch = self.write(self.record(&ownership.me, Phase::Assigning), version).await?;
         let _turn = ownership.loads.acquire().await;
         ownership.check_fitness()?;
-        let log = ownership.logs.open(topic, epoch).await?;
-        if !may_create && log.held()?.end == 0 {
-            return ownership.logs.delete(topic, epoch).await.map(|()| None);
-        }
-        let owned =
-            OwnedTopic::load(topic.clone(), epoch, log, ownership.environment.clone()).await?;
-        if owned.is_deleted() {
+        let load = async {
+            let log = ownership.logs.open(topic, epoch).await?;
+            if !may_create && log.held()?.end == 0 {
+                return Ok(None);
+            }
+            let owned =
+                OwnedTopic::load(topic.clone(), epoch, log, ownership.environment.clone()).await?;
+            Ok(Some(owned).filter(|owned| !owned.is_deleted()))
+        };
+        let is_purge = |caller: &Caller| caller.is_deleting(Some(DAMAGED_GENERATION));
+        let loaded = match load.await {
+            Err(StoreError::Damaged(_))
+                if ownership.slots.lock().callers(topic).iter().any(is_purge) =>
+            {
+                None
+            }
+            loaded => loaded?,
+        };
+        let Some(owned) = loaded else {
             ownership.logs.delete(topic, epoch).await?;
             // A new topic needs a new epoch, so the acquisition starts again.
             return if may_create { Err(StoreError::Conflict) } else { Ok(None) };
-        }
+        };
         let version = self.write(self.record(&ownership.me, Phase::Owned), Some(epoch)).await?;
         Ok(Some(Arc::new(Held { topic: owned, epoch, version, doubt: Notify::new() })))
     }

@@ -1,10 +1,16 @@
 //! Those who wait for a topic, and what they want of it.
 
-use owlpost_protocol::{Error, ErrorKind, Operation};
+use owlpost_protocol::{
+    Error, ErrorKind, Operation, Reply,
+    admin::{AdminRequest, TopicInfo, TopicRequest},
+};
 use owlpost_server::Call;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Held, placement::Intent};
+
+/// A topic too damaged to load can still be deleted, under this generation, which no epoch has.
+pub(super) const DAMAGED_GENERATION: u64 = 0;
 
 /// Someone who waits for a topic's ownership to be settled.
 pub(super) enum Caller {
@@ -32,9 +38,22 @@ impl Caller {
     }
 
     pub(super) fn refuse(self, error: &Error) {
-        if let Self::Client(call) = self {
-            call.responder.send(Err(error.clone()));
+        let is_check_of_damage = error.kind() == ErrorKind::Damaged && self.is_deleting(None);
+        let Self::Client(call) = self else { return };
+        if !is_check_of_damage {
+            return call.responder.send(Err(error.clone()));
         }
+        let mut info = TopicInfo::default();
+        info.generation = DAMAGED_GENERATION;
+        call.responder.send(Ok(Reply::Admin(Box::new([info].into_iter().collect()))));
+    }
+
+    /// Whether it is the step of a deletion that names `generation`.
+    pub(super) fn is_deleting(&self, generation: Option<u64>) -> bool {
+        let Self::Client(Call { operation: Operation::Admin(request), .. }) = self else {
+            return false;
+        };
+        matches!(&**request, AdminRequest::Topic(_, request) if *request == TopicRequest::Delete { generation })
     }
 
     /// Whether it is a first use, which makes the topic. A client that only comes back must not bring

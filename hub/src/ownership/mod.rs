@@ -123,6 +123,11 @@ impl Ownership {
         self.slots.lock().all_owned().into_iter().map(|(topic, _)| topic).collect()
     }
 
+    /// How many topics are being loaded, and will then be served here.
+    pub(crate) fn loading(&self) -> usize {
+        MAX_LOADS - self.loads.available_permits()
+    }
+
     /// Sets whether the hub is given topics. A restart ends it.
     pub(crate) async fn set_draining(&self, is_draining: bool) -> Result<(), StoreError> {
         self.is_draining.store(is_draining, Relaxed);

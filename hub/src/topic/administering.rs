@@ -48,9 +48,9 @@ impl OwnedTopic {
                 return self.with_ages(rows).await;
             }
             TopicRequest::Seek(subscriber, seek) => {
-                let id = self.resolve(seek).await?;
+                let (id, is_exact) = (self.resolve(seek).await?, matches!(seek, Seek::Id(_)));
                 return self
-                    .with_ages(vec![self.with(|serving| serving.seek(&subscriber, id))?])
+                    .with_ages(vec![self.with(|serving| serving.seek(&subscriber, id, is_exact))?])
                     .await;
             }
             TopicRequest::SetRetention(retention) => {
@@ -83,7 +83,7 @@ impl OwnedTopic {
         let _turn = self.environment.reads.acquire().await;
         let is_earlier = |_, after: Mark| after.time_micros < time;
         let found = self.history.partition(self.log.held()?, is_earlier).await?;
-        Ok(found.map_or(0, |(_, mark)| mark.last_id + 1).max(self.serving.lock().state.first_id()))
+        Ok(found.map_or(0, |(_, mark)| mark.last_id + 1))
     }
 
     /// Each row comes with the first message of its backlog, whose time is in the log.
@@ -145,18 +145,26 @@ impl Serving {
         (info, first)
     }
 
+    /// Unless `is_exact`, an id that is too early stands for the earliest that is possible.
     fn seek(
         &mut self,
         subscriber: &SubscriberId,
         id: MessageId,
+        is_exact: bool,
     ) -> Result<(SubscriptionInfo, MessageId), Error> {
         self.check_open()?;
         let subscription =
             self.state.subscriptions.get(subscriber).ok_or_else(|| missing(subscriber))?;
-        let (first, next) = (self.state.first_id(), self.delivery.last_id + 1);
+        let (bound, next) = (
+            self.environment.config.retention.bound(&subscription.preferences),
+            self.delivery.last_id + 1,
+        );
+        let first =
+            self.state.first_id().max(bound.map_or(0, |bound| next.saturating_sub(bound.into())));
+        let id = if is_exact { id } else { id.max(first) };
         if !(first..=next).contains(&id) {
             let why = format!(
-                "cannot seek to message {id}: the topic has the ids from {first} up to its next, {next}"
+                "cannot seek to message {id}: retention and the bound allow {first} to {next}, the next"
             );
             return Err(Error::new(ErrorKind::Invalid, why));
         }

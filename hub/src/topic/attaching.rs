@@ -111,14 +111,15 @@ impl Serving {
         attached.created = is_new
             || (subscription.creation.id == attach.holder
                 && attach.ticket.is_some_and(|ticket| ticket.first.is_none()));
+        // First, because the end of an attachment starts its subscription's idle time.
+        if let (Some(reason), Some(key)) = (displacement, self.occupant_key(subscriber)) {
+            self.end(key, reason);
+        }
         self.state.subscriptions.insert(subscriber.clone(), subscription);
         if !is_new {
             // A takeover does not wait for the disk, nor fail with it: the tick tries again.
             self.log_later(subscriber, Unlogged::Everything);
             let _ = self.log_changes(subscriber, Urgency::Ordinary);
-        }
-        if let (Some(reason), Some(key)) = (displacement, self.occupant_key(subscriber)) {
-            self.end(key, reason);
         }
         Ok(attached)
     }

@@ -113,14 +113,12 @@ impl Recorder {
         Ok(())
     }
 
-    /// Takes a snapshot if the latest would hold back what `state` has dropped. Returns the position
-    /// before which the log can be trimmed, once all of it is durable.
-    pub(super) fn prepare_trim(&mut self, state: &TopicState) -> u64 {
+    /// Takes a snapshot if the latest would hold back what `state` has dropped.
+    pub(super) fn free_snapshot(&mut self, state: &TopicState) {
         if state.keeping.position > self.snapshot_position {
             self.log.split();
             let _ = self.snapshot(state, Urgency::Bookkeeping);
         }
-        state.keeping.position.min(self.snapshot_position)
     }
 
     pub(super) fn snapshot_position(&self) -> u64 {

@@ -35,7 +35,7 @@ impl OwnedTopic {
                 } else {
                     None
                 };
-                self.with(|serving| serving.drop_messages(position, dropped, oldest))?;
+                self.with(|serving| serving.drop_messages(limits, position, dropped, oldest))?;
             }
         }
 
@@ -86,12 +86,17 @@ impl Serving {
     /// the end of the next batch.
     fn drop_messages(
         &mut self,
+        searched_under: Limits,
         position: u64,
         dropped: Mark,
         oldest: Option<Mark>,
     ) -> Result<(), Error> {
         self.check_open()?;
-        if dropped.last_id > self.limits().floor || position <= self.state.keeping.position {
+        let limits = self.limits();
+        let is_loosened = limits.max_age_micros > searched_under.max_age_micros
+            || limits.max_bytes > searched_under.max_bytes;
+        if is_loosened || dropped.last_id > limits.floor || position <= self.state.keeping.position
+        {
             return Ok(());
         }
         // Of batches that have come since, only the end of all is known. They go together then.
@@ -108,11 +113,12 @@ impl Serving {
     /// Returns the position before which the log can be trimmed, once it is durable up to the other.
     fn prepare_trim(&mut self) -> Result<(u64, u64), Error> {
         self.check_open()?;
+        self.recorder.free_snapshot(&self.state);
         let (keeping, snapshot) = (self.state.keeping, self.recorder.snapshot_position());
         // With no message to keep, the records of attaches and acks would still pile up.
         if keeping.oldest.is_none() && keeping.position < snapshot {
             self.recorder.keep(&mut self.state, Keeping { position: snapshot, ..keeping })?;
         }
-        Ok((self.recorder.prepare_trim(&self.state), self.recorder.end()))
+        Ok((self.state.keeping.position.min(snapshot), self.recorder.end()))
     }
 }

@@ -85,7 +85,7 @@ async fn refusals_name_their_cause() {
         (&format!("drain {hub}"), "no other hub can take its topics"),
         ("seek t s --to 9", "cannot seek to message 9"),
         ("seek t s --to soon", "expected a message id"),
-        ("retention t --size 1G", "expected a whole size"),
+        ("retention t --size 1G", "expected a size"),
         ("abort 99", "there is no procedure 99"),
         ("bypass 1", "procedure 1 has finished"),
     ] {

@@ -93,6 +93,8 @@ async fn an_administrator_survives_a_thousand_kills_and_then_the_holder_resumes(
     let mut holder = subscribe(&client, "t", Mode::CreateOrAttach).await;
     expect(&mut holder, 1..=1).await.ack();
     holder.flush().await.unwrap();
+    // Taken now, they cannot be mistaken for what comes after the resume.
+    expect(&mut holder, 2..=3).await;
 
     let mut admin = subscribe(&client, "t", Mode::Admin).await;
     // Polled meanwhile, the holder keeps trying to resume.

@@ -11,7 +11,7 @@ use std::{
 use futures_util::future::{join_all, try_join_all};
 use owlpost::{Break, ErrorKind, Mode};
 use owlpost_hub::store::cluster::logs_on;
-use owlpost_integration::{SimulatedCluster, Traffic, eventually, soon};
+use owlpost_integration::{SimulatedCluster, Simulation, Traffic, eventually, soon};
 use owlpost_ledger::{
     State,
     simulation::{Action, Fate},
@@ -369,4 +369,21 @@ async fn reclaiming_deletes_the_ledgers_that_failures_have_orphaned_and_no_other
     };
     logs_on(outsider, world.metadata(), world.config.clone()).reclaim().await.unwrap();
     assert_eq!(world.bookies.ledgers(), [foreign, first, last]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_hears_of_a_failed_acquisition_only_once_its_record_is_gone() {
+    let world = SimulatedCluster::start(1, |_| {}).await;
+    world.faults.failing_opens.store(1, SeqCst);
+    // Too short a deadline for a retry.
+    let error = world
+        .builder(Simulation::HUBS[0])
+        .deadline(SECOND / 10)
+        .attempt_timeout(SECOND)
+        .build()
+        .unwrap()
+        .read("t")
+        .await
+        .unwrap_err();
+    assert_eq!((error.kind(), world.owner("t").await), (ErrorKind::Unavailable, None));
 }

@@ -187,3 +187,53 @@ async fn stuck_procedures_say_why_and_are_rolled_back_or_bypassed() {
     admin.bypass(draining.id, how).await.unwrap();
     assert_eq!(admin.procedure(draining.id).await.unwrap().status, ProcedureStatus::Bypassed);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_too_damaged_to_load_can_be_deleted() {
+    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    let [client, _] = patient_clients(&world);
+    publish(&client, "t", 1, 1).await;
+    sleep(SECOND).await;
+    let ledger = world.bookies.ledgers()[0];
+    for bookie in world.bookies.bookies() {
+        world.bookies.corrupt(&bookie, ledger, owlpost_ledger::EntryId(1));
+    }
+    world.crash(world.owner("t").await.unwrap());
+    assert_eq!(client.read("t").await.unwrap_err().kind(), ErrorKind::Damaged);
+
+    client.admin().run(Task::Delete("t".parse().unwrap())).await.unwrap();
+    assert_eq!(world.bookies.ledgers(), []);
+    assert_eq!(client.publish("t", "").await.unwrap().id(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeated_step_does_not_delete_the_topic_that_has_been_made_since() {
+    let (mut world, client, admin) = lopsided(1).await;
+    let trap = world.trap_procedure_write(0, 3, false);
+    let id = admin.submit(Task::Delete("a".parse().unwrap())).await.unwrap().id;
+    soon(trap).await.unwrap();
+    assert_eq!(client.publish("a", "anew").await.unwrap().id(), 1);
+    world.crash(0);
+    assert_eq!(soon(admin.wait(id)).await.unwrap().status, ProcedureStatus::Succeeded);
+    assert_eq!(admin.topic("a").await.unwrap().last_id, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_waits_for_a_topic_that_is_still_loading_and_takes_any_name() {
+    let world = Simulation::start(1, |_| {}).await;
+    let [client, _] = patient_clients(&world);
+    let names = (0..450).map(|n| format!("{n:03}{}", "\"".repeat(509)));
+    try_join_all(names.map(|name| client.publish(name, ""))).await.unwrap();
+    client.admin().run(drain(0)).await.unwrap();
+    client.admin().undrain(Simulation::HUBS[0]).await.unwrap();
+
+    // A new topic is loaded only once its first entry is durable.
+    world.faults.set_stalled(true);
+    let receipt = client.publisher("loading").unwrap().send("").await.unwrap();
+    sleep(SECOND).await;
+    let id = client.admin().submit(drain(0)).await.unwrap().id;
+    sleep(SECOND).await;
+    world.faults.set_stalled(false);
+    receipt.await.unwrap();
+    assert_eq!(soon(client.admin().wait(id)).await.unwrap().finished_children, 1);
+}

@@ -228,3 +228,14 @@ async fn trimming_at_once_takes_nothing_from_a_subscriber_through_a_failover() {
     let (_, last) = ids(&clients[0], "t").await;
     eventually(async || (ids(&clients[0], "t").await.0 > last).then_some(())).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_subscription_that_was_taken_over_does_not_expire_while_it_is_held() {
+    let world = Simulation::start(1, brisk).await;
+    let (first, second) = (world.client(), world.client());
+    let _killed = first.subscribe("t", "s").expiry(SECOND).await.unwrap();
+    let mut holder = second.subscribe("t", "s").mode(Mode::CreateOrAttachOrKill).await.unwrap();
+    sleep(10 * SECOND).await;
+    publish(&first, "t", 1, 1).await;
+    assert_eq!(holder.recv().await.unwrap().id(), 1);
+}

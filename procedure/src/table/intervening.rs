@@ -2,8 +2,8 @@
 
 use tokio::time::Instant;
 
-use super::Table;
-use crate::{Bypass, Error, Id, Status};
+use super::{MAX_GROWTH_BYTES, Table};
+use crate::{Bypass, Error, Id, Status, record};
 
 impl Table {
     pub(crate) fn abort(&mut self, id: Id, may_interrupt: bool) -> Result<(), Error> {
@@ -17,6 +17,8 @@ impl Table {
             return refuse("has finished");
         } else if self.is_rolling_back(id) {
             return Ok(());
+        } else if self.records[&root].is_bypassed {
+            return refuse("is partly bypassed, and so can only be bypassed");
         } else if self.records[&root].is_started && !may_interrupt {
             return refuse("has started");
         } else if self.families[&root].iter().any(is_committed) {
@@ -52,10 +54,18 @@ impl Table {
             ));
         }
         let root = self.root_of(id);
-        for member in self.records[&id].ancestors.clone().into_iter().chain([id]) {
+        let id = if self.is_rolling_back(id) { root } else { id };
+        let marked: Vec<_> = self.records[&id].ancestors.iter().copied().chain([id]).collect();
+        let rewritten = marked.iter().chain(bypassed.iter().filter(|_| id != root));
+        if rewritten.map(|id| record::encode(&self.records[id]).len()).sum::<usize>()
+            > MAX_GROWTH_BYTES
+        {
+            return Err(Error::Refused(id, "has too much below it for one write; bypass its root"));
+        }
+        for member in marked {
             self.edit(member, |record| record.is_bypassed = true);
         }
-        if self.is_rolling_back(id) || id == root {
+        if id == root {
             self.finish(root, Status::Bypassed);
             return Ok(());
         }
@@ -76,6 +86,8 @@ impl Table {
         if self.records[&root].is_finished() || !is_active(&id) {
             return Err(Error::Refused(id, "has finished"));
         }
+        // A rollback is one sequence of steps, so it can only be bypassed as a whole.
+        let id = if self.is_rolling_back(id) { root } else { id };
         let is_below = |member: &Id| *member == id || self.records[member].ancestors.contains(&id);
         let members: Vec<_> =
             self.family(root).into_iter().filter(is_below).filter(is_active).collect();

@@ -67,7 +67,9 @@ impl Table {
         }
         for &id in &unfinished {
             self.events.push(Event::Loaded(id));
-            if !self.records[&id].begun.is_empty() {
+            if !self.records[&id].begun.is_empty()
+                || (self.records[&id].is_started && !self.is_rolling_back(id))
+            {
                 self.scheduler.restore(self.candidate(id));
             }
         }

@@ -126,7 +126,7 @@ impl Table {
     pub(crate) fn info(&self, id: Id) -> Result<Info, Error> {
         let record = self.record(id)?;
         let root = &self.records[&record.root(id)];
-        let finished_children = self.finished_children.get(&id).copied().unwrap_or(0);
+        let finished_children = self.finished_children(id);
         let status = match record.ending {
             None if root.failure.is_some() => Status::RollingBack,
             Some((status, _)) => status,
@@ -186,8 +186,16 @@ impl Table {
         self.families[&root].iter().copied().collect()
     }
 
+    fn finished_children(&self, id: Id) -> u64 {
+        self.finished_children
+            .get(&id)
+            .copied()
+            .unwrap_or(0)
+            .max(self.records[&id].finished_children)
+    }
+
     fn has_unfinished_children(&self, id: Id) -> bool {
-        self.finished_children.get(&id).copied().unwrap_or(0) < self.records[&id].children
+        self.finished_children(id) < self.records[&id].children
     }
 
     fn candidate(&self, id: Id) -> Candidate {

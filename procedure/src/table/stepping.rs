@@ -1,5 +1,7 @@
 //! How a procedure goes from step to step, and back again after a failure.
 
+use std::time::Duration;
+
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -11,6 +13,8 @@ use crate::{
 
 /// A failure's text is cut to this many characters.
 const MAX_FAILURE_CHARS: usize = 1_000;
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// A step for a worker.
 #[derive(Debug)]
@@ -84,13 +88,13 @@ impl Table {
             }
             Outcome::RollbackFailed(why) if self.unwinding.contains_key(&root) => {
                 let why = format!("its rollback has failed: {why}");
-                self.retry(id, now + self.settings.rollback_retry_pause, why);
+                self.retry(id, now + self.settings.rollback_retry_pause.min(LONGEST_PAUSE), why);
             }
             // What the step has done is undone from the state that it started with.
             _ if self.is_rolling_back(id) => self.unwind(root),
             _ if self.records[&id].is_finished() => {}
             Outcome::Executed(_, Step::Retry(pause, why)) => {
-                self.retry(id, now.checked_add(pause).unwrap_or(now), why)
+                self.retry(id, now + pause.min(LONGEST_PAUSE), why)
             }
             Outcome::Executed(image, step) => {
                 if let Err(why) = self.complete_step(id, image, step) {
@@ -194,22 +198,25 @@ impl Table {
             Step::Next | Step::Retry(..) => (Vec::new(), None),
         };
         self.registry.check(&image)?;
-        self.admit(&children).map_err(|error| error.to_string())?;
         let mut next = self.records[&id].clone();
+        let ancestors: Vec<_> = [id].into_iter().chain(next.ancestors.iter().copied()).collect();
+        let inherit = |Job { image, .. }| Job { image, owner: next.owner.clone(), nonce: None };
+        let children: Vec<_> = children.into_iter().map(inherit).collect();
+        self.admit(&children, &ancestors).map_err(|error| error.to_string())?;
         // Its locks are those that it started with, or two procedures could wait for each other.
         next.image = Image { resources: next.image.resources, ..image };
         next.children += children.len() as u64;
         (next.is_mid_step, next.output) = (false, output.clone().unwrap_or_default());
+        if next.image.is_lasting {
+            next.begun.pop();
+        }
         if record::encode(&next).len() > MAX_RECORD_BYTES {
             return Err("its state and its history of steps have outgrown 128 KiB".into());
         }
-        let ancestors: Vec<_> = [id].into_iter().chain(next.ancestors.iter().copied()).collect();
-        let owner = next.owner.clone();
         self.edit(id, |record| *record = next);
 
-        for Job { image, .. } in children {
-            let child =
-                self.add(Job { image, owner: owner.clone(), nonce: None }, ancestors.clone());
+        for job in children {
+            let child = self.add(job, ancestors.clone());
             self.carry_on(child);
         }
         match output {

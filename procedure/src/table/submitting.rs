@@ -11,7 +11,7 @@ use crate::{
 impl Table {
     /// Accepts all of the jobs or none. One whose nonce has been used gets the earlier id.
     pub(crate) fn submit(&mut self, jobs: Vec<Job>) -> Result<Vec<Id>, Error> {
-        self.admit(jobs.iter().filter(|job| self.earlier(job).is_none()))?;
+        self.admit(jobs.iter().filter(|job| self.earlier(job).is_none()), &[])?;
         let submit = |job| {
             self.earlier(&job).unwrap_or_else(|| {
                 let id = self.add(job, Vec::new());
@@ -27,7 +27,7 @@ impl Table {
         if let Some(id) = self.earlier(&job) {
             return Ok(id);
         }
-        self.admit([&job])?;
+        self.admit([&job], &[])?;
         let id = self.add(job, Vec::new());
         self.fail(id, failure);
         Ok(id)
@@ -69,8 +69,13 @@ impl Table {
                 is_past(since, settings.result_ttl)
                     || (record.is_acknowledged && is_past(since, settings.acknowledged_result_ttl))
             });
-            if is_expired && self.garbage.insert(id) {
-                record.nonce.as_ref().map(|nonce| self.nonces.remove(nonce));
+            // After a crash, an expired record can be found beside the one that has its nonce now.
+            if is_expired
+                && self.garbage.insert(id)
+                && let Some(nonce) = &record.nonce
+                && self.nonces.get(nonce) == Some(&id)
+            {
+                self.nonces.remove(nonce);
             }
         }
     }
@@ -94,11 +99,16 @@ impl Table {
         self.is_write_full() && !self.garbage.is_empty()
     }
 
-    pub(super) fn admit<'a>(&self, jobs: impl IntoIterator<Item = &'a Job>) -> Result<(), Error> {
+    pub(super) fn admit<'a>(
+        &self,
+        jobs: impl IntoIterator<Item = &'a Job>,
+        ancestors: &[Id],
+    ) -> Result<(), Error> {
         let (mut count, mut total) = (0, 0);
         for job in jobs {
             self.registry.check(&job.image).map_err(Error::Invalid)?;
-            let bytes = record::encode(&Record::new(job.clone(), Vec::new(), self.now)).len();
+            let bytes =
+                record::encode(&Record::new(job.clone(), ancestors.to_vec(), self.now)).len();
             let is_reserved = job.nonce.as_ref().is_some_and(|n| self.reservations.contains_key(n));
             (count, total) = (count + usize::from(!is_reserved), total + bytes);
             if bytes > MAX_RECORD_BYTES / 2 || total > MAX_GROWTH_BYTES {
@@ -126,9 +136,9 @@ impl Table {
     }
 
     pub(super) fn finish(&mut self, id: Id, status: Status) {
-        let now = self.now;
+        let (now, finished_children) = (self.now, self.finished_children(id));
         let parent = self.edit(id, |record| {
-            record.ending = Some((status, now));
+            (record.ending, record.finished_children) = (Some((status, now)), finished_children);
             if record.ancestors.is_empty() {
                 record.begun.clear();
             }

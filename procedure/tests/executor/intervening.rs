@@ -54,6 +54,7 @@ async fn a_bypass_reaches_ancestors_spares_siblings_and_is_stored() {
     executor.bypass(Id(2), bypass(1, true, false)).await.unwrap();
     settle().await;
     assert_eq!(executor.busy_workers().await.unwrap(), 1);
+    assert_refused(executor.abort(root, true).await, "partly bypassed");
 
     drop(executor);
     rig.world.hang(&["+stuck"]);

@@ -115,3 +115,11 @@ async fn stopping_ends_steps_chores_and_waits() {
     assert!(!executor.is_running());
     assert_eq!(Arc::strong_count(&rig.world), 1, "something of it is still alive");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_outside_a_step_stops_the_executor_and_is_reported() {
+    let executor = Rig::new().start().await;
+    let _chore = executor.add_chore(SECOND, std::future::pending);
+    assert!(executor.configure(|_| panic!("a bad closure")).await.is_err());
+    assert!(matches!(executor.join().await, Err(Error::Panicked)));
+}

@@ -71,7 +71,9 @@ async fn a_listing_shows_owners_progress_and_why_a_step_is_retried() {
     assert!(matches!(executor.acknowledge(root).await, Err(Error::Refused(..))));
 
     rig.world.made.lock().clear();
-    assert_eq!(executor.wait(root).await.unwrap().status, Status::Succeeded);
+    let result = executor.wait(root).await.unwrap();
+    assert_eq!((result.status, result.finished_children), (Status::Succeeded, 2));
+    assert_eq!(rig.load().await.info(root).await.unwrap(), result);
 }
 
 #[tokio::test(start_paused = true)]

@@ -62,6 +62,7 @@ async fn carry_out(client: &Client, args: &AdminArgs) -> Result<()> {
                 own.max_age = age.map_or(own.max_age, |Setting(age)| age);
                 own.max_bytes = size.map_or(own.max_bytes, |Setting(size)| size);
                 info = admin.set_retention(topic, own).await?;
+                process::tell(format_args!("Changed the retention of {topic:?}."));
             }
             print(&[RetentionOf(info)], json)
         }

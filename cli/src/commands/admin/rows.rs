@@ -43,7 +43,7 @@ impl Row for TopicInfo {
     fn cells(&self) -> Vec<Cell> {
         let known = |value| Some(value).filter(|_| self.problem.is_none());
         vec![
-            Cell::plain(&*self.name),
+            Cell::name(&self.name),
             Cell::maybe(self.owner.as_deref(), Cell::plain),
             Cell::maybe(known(self.first_id).filter(|first| *first <= self.last_id), Cell::plain),
             Cell::maybe(known(self.last_id), Cell::plain),
@@ -64,7 +64,7 @@ impl Row for RetentionOf {
     fn cells(&self) -> Vec<Cell> {
         let TopicInfo { name, retention, own_retention, bytes, .. } = &self.0;
         vec![
-            Cell::plain(&**name),
+            Cell::name(name),
             Cell::maybe(retention.max_age, Cell::duration),
             yes_or_no(own_retention.max_age.is_some()),
             Cell::maybe(retention.max_bytes, Cell::bytes),
@@ -96,7 +96,7 @@ impl Row for SubscriptionInfo {
             _ => "create-or-attach",
         });
         vec![
-            Cell::plain(&*self.name),
+            Cell::name(&self.name),
             Cell::plain(self.acked),
             Cell::plain(self.delivered),
             Cell::plain(self.backlog),

@@ -30,6 +30,12 @@ impl Cell {
         Self::new(value.to_string(), value)
     }
 
+    /// Quoted if its spaces would otherwise be lost among the table's.
+    pub(super) fn name(name: &str) -> Self {
+        let is_plain = !name.contains(|c: char| c.is_whitespace() || c == '"');
+        if is_plain { Self::plain(name) } else { Self::new(format!("{name:?}"), name) }
+    }
+
     pub(super) fn maybe<T>(value: Option<T>, cell: impl FnOnce(T) -> Self) -> Self {
         value.map_or(Self::new("-", Value::Null), cell)
     }

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use owlpost_procedure::{Failure, Job, Procedure, Step};
 use serde::{Deserialize, Serialize};
 
-use super::{Operator, Shift, WAVE, done, is_missing, settle};
+use super::{Operator, Shift, WAVE, done, is_missing, retry, settle};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Drain {
@@ -32,6 +32,7 @@ impl Procedure for Drain {
         let shift = |topic| Job::new(&Shift { topic, from: self.hub.clone(), to: None });
         settle(asked.map(|(count, topics)| match count {
             0 => done(),
+            _ if topics.is_empty() => retry("the hub is still loading topics"),
             _ => Step::Children(topics.into_iter().map(shift).collect()),
         }))
     }

@@ -20,8 +20,9 @@ use rebalance::Rebalance;
 
 use super::operator::{Operator, check_hub};
 
-/// How many children a procedure starts at a time. So many fit in one write to the store.
-const WAVE: u32 = 200;
+/// How many children a procedure starts at a time. So many fit in one write to the store, whatever
+/// their topics are called.
+const WAVE: u32 = 100;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
@@ -57,7 +58,14 @@ pub(super) async fn check(operator: &Operator, task: &Task) -> Result<(), Error>
             if operator.ownership.logs.summary(topic).await?.is_none() {
                 return Err(Error::new(ErrorKind::NotFound, "the topic does not exist"));
             } else if !operator.open_hubs().await?.contains(to) {
-                return busy("that hub is drained, is shutting down or cannot reach the bookies");
+                let members = operator.ownership.members().await?;
+                let is_drained =
+                    members.iter().any(|member| member.hub.address == *to && member.is_draining);
+                return busy(if is_drained {
+                    "that hub is drained; undo that first"
+                } else {
+                    "that hub is shutting down, or cannot reach the bookies"
+                });
             }
         }
         Task::Drain(hub) => {

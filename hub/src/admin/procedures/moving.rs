@@ -105,6 +105,10 @@ impl Procedure for Shift {
         Ok(withdraw_assignment(operator, &self.topic, self.to.as_deref()).await?)
     }
 
+    fn is_lasting(&self) -> bool {
+        true
+    }
+
     fn describe(&self) -> String {
         format!("move topic {:?} from {}", self.topic, self.from)
     }

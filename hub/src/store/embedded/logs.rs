@@ -175,8 +175,7 @@ impl Log for EmbeddedLog {
     }
 
     async fn close(&self, summary: Bytes) {
-        // A full disk keeps its reserve for what frees it.
-        if !summary.is_empty() && !self.journal.is_full() {
+        if !summary.is_empty() {
             let _ = self.change(|record| record.summary = summary).await;
         }
     }

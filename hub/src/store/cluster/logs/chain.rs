@@ -23,6 +23,9 @@ use crate::store::{
 /// How many closed ledgers stay open for reading. Opening another costs a read from ZooKeeper.
 const MAX_READERS: usize = 4;
 
+/// The last of a log's ledgers are kept for acks, unsubscribes and its deletion.
+const RESERVED_LEDGERS: usize = 1_000;
+
 /// An entry as a ledger holds it: its key, and then its content.
 pub(super) fn encode_entry(entry: Entry<'_>) -> Bytes {
     let size: usize = entry.parts.iter().map(|part| part.len()).sum();
@@ -80,6 +83,11 @@ impl Chain {
 
     pub(super) fn start(&self) -> u64 {
         self.view.lock().manifest.start
+    }
+
+    /// Whether only what frees ledgers should still be written.
+    pub(super) fn is_nearly_full(&self) -> bool {
+        self.view.lock().manifest.spans.len() >= MAX_LEDGERS - RESERVED_LEDGERS
     }
 
     /// Fails if another owner has claimed the log.
@@ -144,7 +152,10 @@ impl Chain {
 
     pub(super) async fn delete(self) -> Result<(), StoreError> {
         // A deleted ledger goes on confirming its writer's entries, unless it is fenced.
-        self.seal().await?;
+        match self.seal().await {
+            Ok(_) | Err(StoreError::Damaged(_)) => {}
+            Err(error) => return Err(error),
+        }
         let key = manifest_key(&self.topic);
         self.store.metadata.delete(&key, *self.version.lock().await).await.map_err(as_fence)?;
         let ledgers = self.view.lock().manifest.spans.iter().map(Span::ledger).collect();

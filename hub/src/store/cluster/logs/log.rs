@@ -11,7 +11,7 @@ use super::{
     queue::Queue,
     writing,
 };
-use crate::store::{Entry, Log, StoreError};
+use crate::store::{Entry, Log, StoreError, Urgency};
 
 /// What a log shares with the task that writes it.
 pub(super) struct Parts {
@@ -48,6 +48,9 @@ impl Log for ClusterLog {
     }
 
     fn append(&self, entry: Entry<'_>) -> Result<u64, StoreError> {
+        if entry.urgency == Urgency::Ordinary && self.parts.chain.is_nearly_full() {
+            return Err(StoreError::Full);
+        }
         self.parts.queue.push(encode_entry(entry))
     }
 
