@@ -35,13 +35,6 @@ pub(super) struct Tenure {
     pub(super) callers_seen: usize,
 }
 
-/// Who gets a topic that is let go.
-enum Heir {
-    Nobody,
-    LeastLoaded,
-    At(String),
-}
-
 impl Tenure {
     async fn run_once(&mut self) {
         // Boxed, or every idle topic's task would keep the room that acquiring takes.
@@ -51,13 +44,13 @@ impl Tenure {
             Ok(Acquisition::Unwanted) => return drop(self.give_up(false)),
             Ok(Acquisition::Missing) => {
                 let callers = self.give_up(false);
-                Box::pin(self.let_go(Heir::Nobody)).await;
+                Box::pin(self.let_go(None)).await;
                 return callers.into_iter().for_each(Caller::refuse_as_missing);
             }
             Err(error) => {
                 let callers = self.give_up(true);
                 // Answered any sooner, a client could be sent back here by the record left behind.
-                Box::pin(self.let_go(Heir::Nobody)).await;
+                Box::pin(self.let_go(None)).await;
                 (callers, error)
             }
         };
@@ -96,32 +89,34 @@ impl Tenure {
         let shutdown = async {
             stopping.cancelled().await;
             _turn = Box::pin(timeout(HANDOVER_PATIENCE, ownership.handovers.acquire())).await.ok();
+            // Meanwhile the topic is still served.
+            Box::pin(self.choose_heir(None)).await
         };
         let (reason, heir) = tokio::select! {
             biased;
-            () = shutdown => (EndReason::ShuttingDown, Heir::LeastLoaded),
+            heir = shutdown => (EndReason::ShuttingDown, heir),
             exit = held.run() => match exit {
-                Exit::HandOver(to) => (EndReason::Moved, to.map_or(Heir::LeastLoaded, Heir::At)),
-                Exit::Deleted => (EndReason::Deleted, Heir::Nobody),
+                Exit::HandOver(to) => (EndReason::Moved, Box::pin(self.choose_heir(to)).await),
+                Exit::Deleted => (EndReason::Deleted, None),
                 Exit::Failed(error) => {
                     tracing::warn!(?topic, %error, "releasing a topic whose log has failed");
-                    (EndReason::Moved, Heir::Nobody)
+                    (EndReason::Moved, None)
                 }
             },
             () = self.displaced(&held) => {
                 tracing::warn!(?topic, "releasing a topic that another hub has taken");
-                (EndReason::Moved, Heir::Nobody)
+                (EndReason::Moved, None)
             }
             () = self.release_when_idle(&held) => {
                 tracing::debug!(?topic, "unloading an idle topic");
-                (EndReason::Moved, Heir::Nobody)
+                (EndReason::Moved, None)
             }
         };
         if ownership.owned(topic).is_some() {
             ownership.slots.lock().releasing(topic);
         }
         Box::pin(async {
-            tokio::join!(held.close(reason), self.mark_releasing());
+            tokio::join!(held.close(reason, heir.is_some()), self.mark_releasing());
             if reason == EndReason::Deleted {
                 // Should this fail, whoever next loads the topic finds it deleted and does it.
                 let _ = ownership.logs.delete(topic, held.epoch).await;
@@ -187,22 +182,23 @@ impl Tenure {
         }
     }
 
+    /// The hub at `address`, or else the other one with the least load, if that takes topics.
+    async fn choose_heir(&self, address: Option<String>) -> Option<HubId> {
+        let mut members = self.ownership.members().await.ok()?;
+        members.retain(|Member { hub, .. }| match &address {
+            Some(address) => hub.address == *address,
+            None => hub.address != self.ownership.me.address,
+        });
+        self.ownership.placement.lock().choose(&members)
+    }
+
     /// Deletes this hub's record or, to hand the topic over, assigns it to another hub.
     ///
     /// It tries once. It can fail only with the store, and when that is back every record is reviewed.
-    async fn let_go(&self, heir: Heir) {
+    async fn let_go(&self, heir: Option<HubId>) {
         let ownership = &self.ownership;
         let Ok(Some(version)) = self.own_version().await else { return };
-        let mut members = match heir {
-            Heir::Nobody => Vec::new(),
-            _ => ownership.members().await.unwrap_or_default(),
-        };
-        members.retain(|Member { hub, .. }| match &heir {
-            Heir::At(address) => hub.address == *address,
-            _ => hub.address != ownership.me.address,
-        });
-        let heir = (!members.is_empty()).then(|| ownership.placement.lock().choose(&members));
-        let _ = match heir.flatten() {
+        let _ = match heir {
             Some(heir) => {
                 self.write(self.record(&heir, Phase::Assigning), Some(version)).await.map(drop)
             }

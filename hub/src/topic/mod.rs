@@ -161,14 +161,17 @@ impl OwnedTopic {
     }
 
     /// Ends every attachment, stores the cursors, and answers the requests that were waiting.
-    pub(crate) async fn close(&self, reason: EndReason) {
+    ///
+    /// If it `has_heir`, it leaves no summary: that would only keep its clients waiting.
+    pub(crate) async fn close(&self, reason: EndReason, has_heir: bool) {
         let last = self.serving.lock().close(reason);
         let finish = async {
             if let Some(last) = last {
                 let Ok(end) = self.log.durable(last).await else { return };
                 self.serving.lock().handle_durable(end);
             }
-            let summary = self.log.held().ok().filter(|_| reason != EndReason::Deleted);
+            let summary =
+                self.log.held().ok().filter(|_| !has_heir && reason != EndReason::Deleted);
             let summary = summary.map(|held| self.serving.lock().summary(held.start).to_stored());
             self.log.close(summary.unwrap_or_default()).await;
         };
