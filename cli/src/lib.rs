@@ -3,9 +3,13 @@
 mod args;
 mod commands;
 mod config;
+mod in_process;
 mod lines;
+mod logging;
 mod output;
 mod process;
+mod secrets;
+mod security;
 
 use std::process::ExitCode;
 
@@ -23,7 +27,8 @@ pub fn main() -> ExitCode {
 }
 
 fn run(args: Args) -> anyhow::Result<()> {
-    let runtime = process::prepare(&args.log, args.threads)?;
+    let _flushed_at_exit = logging::start(&args)?;
+    let runtime = process::prepare(args.threads)?;
     let result = runtime.block_on(async {
         match args.command {
             Command::Standalone(args) => commands::standalone::run(args).await,
@@ -32,6 +37,7 @@ fn run(args: Args) -> anyhow::Result<()> {
             Command::Proxy(args) => commands::proxy::run(args).await,
             Command::Pub(args) => commands::publish::run(args).await,
             Command::Sub(args) => commands::subscribe::run(args).await,
+            Command::Token(args) => commands::token::run(args),
         }
     });
     // A read of standard input, or a write to a full pipe, may never return.

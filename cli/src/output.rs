@@ -2,13 +2,12 @@
 
 use std::{future::pending, io};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use owlpost::Delivery;
+use owlpost_proxy::Envelope;
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::retry_on_intr,
 };
-use serde_json::{Map, Value, json};
 use tokio::io::{AsyncWriteExt, Stdout};
 
 const BUFFER_BYTES: usize = 64 << 10;
@@ -26,7 +25,10 @@ impl Output {
 
     pub(crate) fn add(&mut self, delivery: &Delivery) {
         if self.is_json {
-            self.buffer.extend_from_slice(envelope(delivery).to_string().as_bytes());
+            let envelope =
+                Envelope::new(delivery.id(), delivery.time(), delivery.clone().into_message());
+            // Writing to a vector cannot fail.
+            let _ = serde_json::to_writer(&mut self.buffer, &envelope);
         } else {
             self.buffer.extend_from_slice(delivery.payload());
         }
@@ -55,21 +57,4 @@ impl Output {
             pending().await
         }
     }
-}
-
-/// `{"id", "time", "properties"}`, with the payload as `"text"` if it is UTF-8 and else `"base64"`.
-fn envelope(delivery: &Delivery) -> Value {
-    let mut properties = Map::new();
-    for (key, value) in delivery.properties().iter() {
-        properties.entry(key).or_insert_with(|| match str::from_utf8(value) {
-            Ok(text) => text.into(),
-            Err(_) => json!({ "base64": BASE64_STANDARD.encode(value) }),
-        });
-    }
-    let (form, payload) = match str::from_utf8(delivery.payload()) {
-        Ok(text) => ("text", text.to_owned()),
-        Err(_) => ("base64", BASE64_STANDARD.encode(delivery.payload())),
-    };
-    let time = humantime::format_rfc3339_micros(delivery.time()).to_string();
-    json!({ "id": delivery.id(), "time": time, "properties": properties, form: payload })
 }

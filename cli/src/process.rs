@@ -1,19 +1,18 @@
-//! The process around a command: logging, the runtime, limits and signals.
+//! The process around a command: the runtime, limits and signals.
 
 use std::{
     fmt::Display,
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     num::NonZeroUsize,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use tokio::{
     runtime::Runtime,
     signal::unix::{SignalKind, signal},
 };
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::EnvFilter;
 
 /// Writes a line for the user to standard error. Unlike `eprintln!`, it survives a closed pipe.
 pub(crate) fn tell(line: impl Display) {
@@ -25,14 +24,7 @@ pub(crate) fn announce_ready(details: impl Display) {
     let _ = writeln!(io::stdout(), "ready {details}");
 }
 
-pub(crate) fn prepare(log_filter: &str, threads: Option<NonZeroUsize>) -> Result<Runtime> {
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(log_filter).context("--log is not a valid filter")?)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .init();
-
+pub(crate) fn prepare(threads: Option<NonZeroUsize>) -> Result<Runtime> {
     // A task that has met a bug may have left shared state half changed. A restart recovers from
     // the log; carrying on might not.
     let report = std::panic::take_hook();

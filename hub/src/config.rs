@@ -32,12 +32,16 @@ impl Clock for SystemClock {
 pub struct HubConfig {
     /// The `host:port` that other hubs redirect clients to.
     pub address: String,
-    /// The settings of its port.
+    /// The port at that host to which stock clients that use TLS are redirected.
+    pub tls_port: Option<u16>,
+    /// The settings of its ports.
     pub server: ServerConfig,
     /// The memory for recent messages, over all topics. At least 8 MiB is used.
     pub cache_bytes: usize,
     /// For how long after a producer's last message its repeats are recognised.
     pub producer_lifetime: Duration,
+    /// For how long after its message an idempotency key is recognised.
+    pub key_window: Duration,
     /// A topic with no attachment and no request for this long is unloaded, within as long again.
     pub idle_timeout: Duration,
     /// How often every ownership record is looked at, in case a notice was missed. Nothing relies
@@ -51,11 +55,13 @@ pub struct HubConfig {
     pub max_subscriptions: usize,
     /// How many producers one topic may remember.
     pub max_producers: usize,
+    /// How many idempotency keys one topic may remember.
+    pub max_keys: usize,
     /// The source of message times.
     pub clock: Arc<dyn Clock>,
     /// How it reaches the hubs, itself included, for procedures and listings.
     pub dialer: Arc<dyn Dialer>,
-    /// The source of its incarnation id.
+    /// The source of its incarnation id, and of the secret by which other hubs know it.
     pub random: Arc<dyn Random>,
 }
 
@@ -64,9 +70,11 @@ impl HubConfig {
     pub fn new(address: impl Into<String>) -> Self {
         Self {
             address: address.into(),
+            tls_port: None,
             server: ServerConfig::default(),
             cache_bytes: 64 << 20,
             producer_lifetime: Duration::from_secs(300),
+            key_window: Duration::from_secs(600),
             idle_timeout: Duration::from_secs(600),
             backstop_interval: Some(Duration::from_secs(60)),
             retention: RetentionConfig::default(),
@@ -74,6 +82,7 @@ impl HubConfig {
             max_topics: 250_000,
             max_subscriptions: 100_000,
             max_producers: 100_000,
+            max_keys: 500_000,
             clock: Arc::new(SystemClock),
             random: Arc::new(OsRandom),
         }

@@ -2,12 +2,12 @@
 
 use std::{fmt, sync::Arc};
 
-use owlpost_server::{Listener, Readiness, ServerConfig};
+use owlpost_server::{Ports, Role, Server, http};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     HubConfig,
-    admin::Admin,
+    admin::{Admin, Colleagues},
     ownership::Ownership,
     session::HubSession,
     store::{LogStore, Metadata, StoreError},
@@ -17,7 +17,7 @@ use crate::{
 pub struct Hub {
     ownership: Arc<Ownership>,
     admin: Arc<Admin>,
-    server: ServerConfig,
+    colleagues: Arc<Colleagues>,
 }
 
 impl Hub {
@@ -28,31 +28,62 @@ impl Hub {
         logs: Arc<dyn LogStore>,
         metadata: Arc<dyn Metadata>,
     ) -> Result<Self, StoreError> {
-        let (server, client) = (config.server.clone(), Admin::client(&config)?);
-        let ownership = Ownership::join(config, logs, metadata).await?;
-        Ok(Self { admin: Admin::new(ownership.clone(), client), ownership, server })
+        let colleagues = Arc::new(Colleagues::new(&*config.random));
+        let client = Admin::client(&config, colleagues.own_token())?;
+        let ownership = Ownership::join(config, colleagues.own_digest(), logs, metadata).await?;
+        Ok(Self { admin: Admin::new(ownership.clone(), client), ownership, colleagues })
     }
 
     /// Tells whether the hub can take topics: it reaches its store, and is not shutting down.
-    pub fn readiness(&self) -> Arc<dyn Readiness> {
+    pub fn readiness(&self) -> Arc<dyn http::Readiness> {
         self.ownership.clone()
     }
 
     /// Serves clients until `shutdown`. It then hands its topics to the other hubs, each with its
     /// cursors stored and its requests answered, and only after that closes its connections.
-    pub async fn serve(self, listener: impl Listener, shutdown: CancellationToken) {
-        let (Self { ownership, admin, server }, handed_over) = (self, CancellationToken::new());
+    ///
+    /// Its HTTP ports have `/healthz`, `/readyz` and `/metrics`.
+    pub fn serve(
+        self,
+        ports: impl Into<Ports>,
+        shutdown: CancellationToken,
+    ) -> impl Future<Output = ()> + Send {
+        self.serve_ports(ports.into(), shutdown)
+    }
+
+    async fn serve_ports(self, ports: Ports, shutdown: CancellationToken) {
+        let Self { ownership, admin, colleagues } = self;
         let _stop_if_dropped = ownership.stop_on_drop();
-        let clients = owlpost_server::serve(listener, server, handed_over.clone(), |channel| {
-            HubSession::new(ownership.clone(), admin.clone(), channel.id())
+        let mut config = ownership.environment.config.server.clone();
+        config.gate = config.gate.with_insiders(colleagues.clone());
+        let weak = Arc::downgrade(&ownership);
+        config
+            .metrics
+            .before_render(move || weak.upgrade().iter().for_each(|hub| hub.report_topics()));
+        let routes = http::health(ownership.clone()).merge(http::metrics(config.metrics.clone()));
+        // The second has limits of its own, so that a full hub can still be looked at.
+        let [native, probes] =
+            [config.clone(), config].map(|config| Server::new(Role::Hub, config));
+
+        let clients = native.serve_native(ports.native, {
+            let (ownership, admin) = (ownership.clone(), admin.clone());
+            move |channel| HubSession::new(ownership, admin, channel.id())
         });
+        let handed_over = CancellationToken::new();
         let stop = async {
             shutdown.run_until_cancelled(admin.attend()).await;
             tokio::join!(admin.resign(), ownership.hand_over());
             handed_over.cancel();
+            native.close();
         };
-        tokio::join!(clients, stop, handed_over.run_until_cancelled(ownership.attend()));
-        ownership.leave().await;
+        let duties = async { tokio::join!(ownership.attend(), colleagues.attend(&ownership)) };
+        let life = async {
+            tokio::join!(clients, stop, handed_over.run_until_cancelled(duties));
+            ownership.leave().await;
+            probes.close();
+        };
+        let http_ports = ports.http.into_iter().chain(ports.admin).collect::<Vec<_>>();
+        tokio::join!(life, probes.serve_http(http_ports, http::with_fallbacks(routes)));
     }
 }
 

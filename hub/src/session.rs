@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use owlpost_protocol::{Error, ErrorKind, Handle, Operation, Reply, Topic, frame::Flow};
+use owlpost_protocol::{EndReason, Error, ErrorKind, Handle, Operation, Reply, Topic, frame::Flow};
 use owlpost_server::{Call, Responder, Session};
 
 use tokio::task::JoinSet;
@@ -49,9 +49,15 @@ impl Session for HubSession {
         }
     }
 
-    fn detach(&mut self, topic: Topic, handle: Handle, responder: Option<Responder>) {
+    fn detach(
+        &mut self,
+        topic: Topic,
+        handle: Handle,
+        reason: Option<EndReason>,
+        responder: Option<Responder>,
+    ) {
         if let Some(topic) = self.ownership.owned(&topic) {
-            topic.detach(self.channel_id, handle);
+            topic.detach(self.channel_id, handle, reason);
         }
         if let Some(responder) = responder {
             responder.send(Ok(Reply::Done));

@@ -1,6 +1,6 @@
 //! The vocabulary of attaching: modes, tickets, positions, preferences and endings.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, str::FromStr, time::Duration};
 
 use bytes::Bytes;
 
@@ -31,6 +31,32 @@ pub enum Mode {
     Admin,
 }
 
+impl Mode {
+    /// Its word in flags, URLs and JSON, which [`FromStr`] reads.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Create => "create",
+            Self::Attach => "attach",
+            Self::CreateOrAttach => "create-or-attach",
+            Self::CreateOrAttachOrKill => "kill",
+            Self::Admin => "admin",
+        }
+    }
+}
+
+impl FromStr for Mode {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        use Mode::*;
+        let why = "expected `create`, `attach`, `create-or-attach`, `kill` or `admin`";
+        [Create, Attach, CreateOrAttach, CreateOrAttachOrKill, Admin]
+            .into_iter()
+            .find(|mode| mode.name() == name)
+            .ok_or_else(|| Error::new(ErrorKind::Invalid, why))
+    }
+}
+
 /// Where a new subscription, or a reader, starts. The position is inclusive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -42,6 +68,22 @@ pub enum Start {
     Latest,
     /// At this message, which may be yet to come.
     Id(MessageId),
+}
+
+impl FromStr for Start {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match (text, text.parse()) {
+            ("earliest", _) => Ok(Self::Earliest),
+            ("latest", _) => Ok(Self::Latest),
+            (_, Ok(id @ 1..)) => Ok(Self::Id(id)),
+            _ => {
+                let why = "expected `earliest`, `latest` or a message id from 1 up";
+                Err(Error::new(ErrorKind::Invalid, why))
+            }
+        }
+    }
 }
 
 /// What a holder knows of its subscription. It lets the owner refuse a request that was delayed,
@@ -127,18 +169,25 @@ pub enum EndReason {
     Expired,
 }
 
-impl fmt::Display for EndReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
+impl EndReason {
+    /// Its word in logs, JSON and metrics, such as `shutting-down`.
+    pub fn name(self) -> &'static str {
+        match self {
             Self::Killed => "killed",
             Self::Deleted => "deleted",
             Self::Damaged => "damaged",
             Self::Disconnected => "disconnected",
             Self::Moved => "moved",
-            Self::ShuttingDown => "shutting down",
+            Self::ShuttingDown => "shutting-down",
             Self::Suspended => "suspended",
             Self::Repositioned => "repositioned",
             Self::Expired => "expired",
-        })
+        }
+    }
+}
+
+impl fmt::Display for EndReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.name().replace('-', " "))
     }
 }

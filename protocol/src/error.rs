@@ -14,6 +14,10 @@ pub enum ErrorKind {
     TooLarge,
     /// The server does not offer what was asked for.
     Unsupported,
+    /// The token is missing, expired or not signed by a key that the server knows.
+    Unauthenticated,
+    /// The token does not grant this, or the server does not take this kind of connection.
+    Forbidden,
     /// The subscription exists, and the mode was `Create`.
     AlreadyExists,
     /// The subscription does not exist; or in an admin call the topic, hub or procedure.
@@ -35,9 +39,11 @@ pub enum ErrorKind {
     OutOfOrder,
     /// The owner does not remember this producer, and so cannot tell a repeat from a new message.
     UnknownProducer,
+    /// The idempotency key has been used for another message.
+    KeyReused,
     /// The server has too much work waiting.
     Overloaded,
-    /// A limit on topics, subscriptions, attachments or producers has been reached.
+    /// A limit on topics, subscriptions, attachments, producers or keys has been reached.
     LimitReached,
     /// The hub's storage is full.
     StorageFull,
@@ -62,6 +68,40 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
+    /// Its word in JSON and metrics, such as `not-found`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Invalid => "invalid",
+            Self::TooLarge => "too-large",
+            Self::Unsupported => "unsupported",
+            Self::Unauthenticated => "unauthenticated",
+            Self::Forbidden => "forbidden",
+            Self::AlreadyExists => "already-exists",
+            Self::NotFound => "not-found",
+            Self::Busy => "busy",
+            Self::Killed => "killed",
+            Self::Deleted => "deleted",
+            Self::Superseded => "superseded",
+            Self::StaleTicket => "stale-ticket",
+            Self::NotOwner => "not-owner",
+            Self::OutOfOrder => "out-of-order",
+            Self::UnknownProducer => "unknown-producer",
+            Self::KeyReused => "key-reused",
+            Self::Overloaded => "overloaded",
+            Self::LimitReached => "limit-reached",
+            Self::StorageFull => "storage-full",
+            Self::Damaged => "damaged",
+            Self::Unavailable => "unavailable",
+            Self::Unreachable => "unreachable",
+            Self::Disconnected => "disconnected",
+            Self::TimedOut => "timed-out",
+            Self::RedirectLoop => "redirect-loop",
+            Self::Protocol => "protocol",
+            Self::Closed => "closed",
+            Self::Other => "other",
+        }
+    }
+
     /// Whether the same request may succeed later with nobody's help.
     pub fn is_transient(self) -> bool {
         use ErrorKind::*;
@@ -100,6 +140,7 @@ struct Details {
     topic: Option<Topic>,
     current: Option<AttachmentNumber>,
     owner: Option<String>,
+    owner_tls_port: Option<u16>,
     source: Option<Arc<dyn StdError + Send + Sync>>,
 }
 
@@ -113,6 +154,7 @@ impl Error {
             topic: None,
             current: None,
             owner: None,
+            owner_tls_port: None,
             source: None,
         }))
     }
@@ -128,6 +170,19 @@ impl Error {
         let mut error = Self::new(ErrorKind::NotOwner, format!("the topic's owner is {owner}"));
         error.0.owner = Some(owner);
         error
+    }
+
+    /// Adds to a redirect the port on which the owner serves stock clients that use TLS.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_owner_tls_port(mut self, port: Option<u16>) -> Self {
+        self.0.owner_tls_port = port;
+        self
+    }
+
+    /// A redirect's address as stock clients read it: `host:port:tlsPort`, with -1 for no TLS.
+    pub(crate) fn stock_owner(&self) -> Option<String> {
+        Some(format!("{}:{}", self.owner()?, self.0.owner_tls_port.map_or(-1, i32::from)))
     }
 
     /// The answer to a ticket whose number is not `current`.

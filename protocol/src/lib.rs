@@ -24,17 +24,19 @@ mod names;
 mod operation;
 mod random;
 mod records;
+mod token;
 
 pub use attachment::{EndReason, Mode, Position, Preferences, Start, Ticket};
 pub use error::{Error, ErrorKind, Outcome};
 pub use ids::{AttachmentNumber, Handle, HolderId, MessageId, ProducerId};
 pub use message::{Message, Properties};
-pub use names::{SubscriberId, Topic};
+pub use names::{IdempotencyKey, SubscriberId, Topic};
 pub use operation::{
     Ack, Attach, Attached, Operation, Publish, Published, Read, Reply, Sequence, Unsubscribe,
 };
 pub use random::{OsRandom, Random, SeededRandom};
 pub use records::{Batch, Bookmark, Records, RecordsBuilder, RecordsIter};
+pub use token::Token;
 
 /// The types generated from the schema, for tests that play a stock Hedwig peer.
 #[doc(hidden)]

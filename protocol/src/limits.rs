@@ -12,8 +12,11 @@ pub const MAX_MESSAGE_BYTES: usize = 1_258_291;
 /// The largest batch: one message of the largest size, with its framing.
 pub const MAX_BATCH_BYTES: usize = MAX_MESSAGE_BYTES + 16;
 
-/// The longest topic name, subscriber id or holder label.
+/// The longest topic name, subscriber id, holder label or idempotency key.
 pub const MAX_NAME_BYTES: usize = 512;
+
+/// The longest token. Balancers commonly refuse a longer HTTP header.
+pub const MAX_TOKEN_BYTES: usize = 8 << 10;
 
 /// The most that a subscription's stored options may hold, keys and values together.
 pub const MAX_OPTIONS_BYTES: usize = 16 << 10;

@@ -91,6 +91,11 @@ name! {
     SubscriberId, "subscriber id"
 }
 
+name! {
+    /// A publisher's own name for a message, by which the topic's owner knows a repeat of it.
+    IdempotencyKey, "idempotency key"
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,10 +1,10 @@
 //! What a client can ask for, and the answers.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use crate::{
-    AttachmentNumber, Error, HolderId, MessageId, Mode, Position, Preferences, ProducerId, Records,
-    Start, SubscriberId, Ticket, Topic,
+    AttachmentNumber, Error, HolderId, IdempotencyKey, Message, MessageId, Mode, Position,
+    Preferences, ProducerId, Records, Start, SubscriberId, Ticket, Topic,
     admin::{AdminReply, AdminRequest},
     names::check_text,
 };
@@ -82,14 +82,29 @@ pub struct Publish {
     pub topic: Topic,
     /// The messages.
     pub records: Records,
-    /// The producer's numbering. Without it, a repeat is stored again.
+    /// The producer's numbering. Without it or a key, a repeat is stored again.
     pub sequence: Option<Sequence>,
+    /// In place of a sequence, for a batch of one message.
+    pub key: Option<IdempotencyKey>,
 }
 
 impl Publish {
     /// A publish of `records`.
     pub fn new(topic: Topic, records: Records, sequence: Option<Sequence>) -> Self {
-        Self { topic, records, sequence }
+        Self { topic, records, sequence, key: None }
+    }
+
+    /// A publish of one message, outside any producer's numbering.
+    ///
+    /// # Errors
+    /// If the message is too large.
+    pub fn single(
+        topic: Topic,
+        message: &Message,
+        key: Option<IdempotencyKey>,
+    ) -> Result<Self, Error> {
+        message.check_size().map_err(|error| error.with_topic(&topic))?;
+        Ok(Self { topic, records: message.into(), sequence: None, key })
     }
 }
 
@@ -133,12 +148,17 @@ pub struct Attach {
     pub ticket: Option<Ticket>,
     /// The holder's last ack, which may have been lost with its previous connection.
     pub acked: Option<Position>,
+    /// The last message that the holder has, acknowledged or not. Delivery starts after it, unless
+    /// the cursor is further on or a seek has come since.
+    pub received: Option<Position>,
     /// Where the subscription starts if this request creates it.
     pub start: Start,
     /// Laid over the stored preferences if the request succeeds.
     pub preferences: Preferences,
     /// Tells operators who the holder is. The rules for names apply, but it may be empty.
     pub label: String,
+    /// Tells operators the holder's address. The server that the holder dialled fills it in.
+    pub peer: Option<SocketAddr>,
     /// How many bytes may be delivered before more credit is granted.
     pub credit: u64,
 }
@@ -154,9 +174,11 @@ impl Attach {
             never_create: false,
             ticket: None,
             acked: None,
+            received: None,
             start: Start::default(),
             preferences: Preferences::default(),
             label: String::new(),
+            peer: None,
             credit: 0,
         }
     }

@@ -87,7 +87,7 @@ proptest! {
     ) {
         let route = Route { should_claim: true, tried: vec!["a:1".into()] };
         let sent: Vec<_> =
-            operations.into_iter().map(|op| ClientFrame::Request(op, route.clone())).collect();
+            operations.into_iter().map(|op| ClientFrame::Request(op, route.clone(), "a.b.c".parse().ok())).collect();
         let bytes = written(|buffer| sent.iter().for_each(|frame| frame.encode(7, buffer)));
         let frames = frames(&bytes, chunk).unwrap();
         prop_assert_eq!(frames.len(), sent.len());
@@ -101,7 +101,7 @@ proptest! {
 
     #[test]
     fn a_damaged_frame_never_panics(operation in operation(), at: usize, byte: u8) {
-        let mut bytes = written(|b| ClientFrame::Request(operation, Route::default()).encode(1, b));
+        let mut bytes = written(|b| ClientFrame::Request(operation, Route::default(), None).encode(1, b));
         let at = 4 + at % (bytes.len() - 4).min(80);
         bytes[at] = byte;
         let frame = Bytes::from(bytes).slice(4..);

@@ -4,6 +4,9 @@
 //! outlive it, and never acks, resumes or renumbers for a client, so a client can come back through
 //! any other proxy.
 //!
+//! `relay` is the core. `native` adapts it to the native protocol, and `web` to HTTP, server-sent
+//! events and WebSocket.
+//!
 //! ```no_run
 //! use owlpost_proxy::{Proxy, ProxyConfig};
 //! use owlpost_server::TcpListener;
@@ -14,10 +17,12 @@
 //! # Ok(()) }
 //! ```
 
-mod credit;
-mod forward;
+mod config;
+mod native;
 mod proxy;
-mod session;
-mod upstream;
+mod relay;
+mod web;
 
-pub use proxy::{Proxy, ProxyConfig};
+pub use config::ProxyConfig;
+pub use proxy::Proxy;
+pub use web::Envelope;

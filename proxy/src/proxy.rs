@@ -1,50 +1,26 @@
-//! The proxy's settings, its life and its readiness.
+//! The proxy's life and its readiness.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use owlpost::{Dialer, Error, OsRandom, Random, TcpDialer};
-use owlpost_server::{Listener, Readiness, ServerConfig};
+use owlpost::Error;
+use owlpost_server::{Ports, Role, Server, ServerConfig, http::Readiness};
 use tokio_util::sync::CancellationToken;
 
-use crate::{session::ProxySession, upstream::Upstream};
+use crate::{
+    ProxyConfig,
+    native::NativeSession,
+    relay::Relay,
+    web::{Audience, Web},
+};
 
-const READINESS_TIMEOUT: Duration = Duration::from_secs(1);
+/// The admin port has a limit of its own, so that a full proxy can still be looked at.
+const MAX_ADMIN_CONNECTIONS: usize = 1024;
 
-/// A proxy's settings.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ProxyConfig {
-    /// The hubs to start from: `host:port`, separated by commas. The others are found by redirect.
-    pub hubs: String,
-    /// The settings of its native port.
-    pub server: ServerConfig,
-    /// The most that it lets a hub send ahead for one attachment, whatever its client grants.
-    pub attachment_buffer_bytes: u64,
-    /// How it reaches the hubs.
-    pub dialer: Arc<dyn Dialer>,
-    /// The source of its jitter and producer ids.
-    pub random: Arc<dyn Random>,
-}
-
-impl ProxyConfig {
-    /// The defaults, for a proxy in front of `hubs`.
-    pub fn new(hubs: impl Into<String>) -> Self {
-        Self {
-            hubs: hubs.into(),
-            server: ServerConfig::default(),
-            attachment_buffer_bytes: 1 << 20,
-            dialer: Arc::new(TcpDialer),
-            random: Arc::new(OsRandom),
-        }
-    }
-}
-
-/// A proxy. Clones share its hub connections.
-#[derive(Clone, Debug)]
+/// A proxy.
+#[derive(Debug)]
 pub struct Proxy {
-    upstream: Arc<Upstream>,
-    server: ServerConfig,
+    relay: Arc<Relay>,
 }
 
 impl Proxy {
@@ -53,27 +29,71 @@ impl Proxy {
     /// # Errors
     /// If a hub's address is not `host:port`.
     pub fn new(config: ProxyConfig) -> Result<Self, Error> {
-        Ok(Self { upstream: Arc::new(Upstream::new(&config)?), server: config.server })
+        Ok(Self { relay: Relay::new(config)? })
     }
 
-    /// Serves clients until `shutdown`. It then ends their attachments as *shutting down*, and gives
-    /// the requests under way two seconds to be answered.
-    pub async fn serve(self, listener: impl Listener, shutdown: CancellationToken) {
-        let Self { upstream, server } = self;
-        owlpost_server::serve(listener, server, shutdown, |_| ProxySession::new(upstream.clone()))
-            .await;
-        // The clients' last acks are still on their way.
-        upstream.attachments.close().await;
+    /// Serves clients until `shutdown`, and then drains: it fails `/readyz` for the drain delay,
+    /// closes its ports, and ends its clients' attachments as *shutting down*, one client after
+    /// another over the drain time. Requests that are under way are still answered.
+    pub fn serve(
+        self,
+        ports: impl Into<Ports>,
+        shutdown: CancellationToken,
+    ) -> impl Future<Output = ()> + Send {
+        self.serve_ports(ports.into(), shutdown)
+    }
+
+    async fn serve_ports(
+        self,
+        Ports { native, http, admin, .. }: Ports,
+        shutdown: CancellationToken,
+    ) {
+        let (relay, server) = (&self.relay, &self.relay.server);
+        let web = Web::new(
+            relay.clone(),
+            Arc::new(Fitness { relay: relay.clone(), shutdown: shutdown.clone() }),
+        );
+        let audience = if admin.is_empty() { Audience::Operators } else { Audience::Clients };
+        let mut admin_config: ServerConfig = server.config().clone();
+        (admin_config.max_connections, admin_config.drain_time) =
+            (MAX_ADMIN_CONNECTIONS, Default::default());
+        let admin_server = Server::new(Role::Proxy, admin_config);
+
+        let open = {
+            let relay = relay.clone();
+            move |_: &_| NativeSession::new(relay)
+        };
+        let drain = async {
+            shutdown.cancelled().await;
+            tracing::info!("draining");
+            tokio::time::sleep(relay.config.drain_delay).await;
+            server.close();
+        };
+        let clients = async {
+            tokio::join!(
+                server.serve_native(native, open),
+                server.serve_http(http, web.routes(audience)),
+                drain
+            );
+            web.sockets_closed().await;
+            admin_server.close();
+        };
+        tokio::join!(clients, admin_server.serve_http(admin, web.routes(Audience::Operators)));
+        relay.upstream.close().await;
     }
 }
 
+struct Fitness {
+    relay: Arc<Relay>,
+    shutdown: CancellationToken,
+}
+
 #[async_trait]
-impl Readiness for Proxy {
+impl Readiness for Fitness {
     async fn check(&self) -> Result<(), String> {
-        match tokio::time::timeout(READINESS_TIMEOUT, self.upstream.attachments.ping()).await {
-            Ok(Ok(())) => Ok(()),
-            Ok(Err(error)) => Err(self.upstream.explain(error).message().into()),
-            Err(_) => Err("no hub answers".into()),
+        if self.shutdown.is_cancelled() {
+            return Err("the proxy is shutting down".into());
         }
+        self.relay.upstream.check().await
     }
 }

@@ -11,22 +11,27 @@
 //! # Ok(()) }
 //! ```
 
-use std::time::Duration;
+use std::{cmp::Reverse, time::Duration};
 
+use futures_util::future::join_all;
 pub use owlpost_protocol::admin::{
-    Bypass, HubInfo, Page, ProcedureInfo, ProcedureStatus, Retention, Seek, SubscriptionInfo, Task,
-    TopicInfo,
+    Bypass, HubInfo, Page, ProcedureInfo, ProcedureStatus, Retention, Seek, SubscriptionInfo,
+    TakeoverInfo, Task, TopicInfo,
 };
 use owlpost_protocol::{
     Operation,
     admin::{AdminReply, AdminRequest, ProcedureRequest, TopicRequest},
 };
+use tokio::time::timeout;
 
 use crate::{Client, Error, ErrorKind, Response, SubscriberId, Topic, request::mismatch};
 
 /// A wait asks again after this long at first, and half as long again each time, up to the second.
 const FIRST_POLL: Duration = Duration::from_millis(5);
 const LONGEST_POLL: Duration = Duration::from_millis(250);
+
+/// How long a listing waits for each hub, so that a dead one does not hide the others.
+const HUB_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A client's admin calls. A topic, subscription, hub or procedure that does not exist gives
 /// [`ErrorKind::NotFound`], and no call creates one.
@@ -43,6 +48,25 @@ impl Admin {
     pub async fn undrain(&self, hub: impl Into<String>) -> Result<HubInfo, Error> {
         let request = AdminRequest::Hub { address: hub.into(), drain: Some(false), limit: 0 };
         only(self.call(request).await?.hubs)
+    }
+
+    /// The latest takeovers, newest first. Each hub remembers 100 until it restarts, and those of a
+    /// hub that does not answer are left out.
+    pub async fn takeovers(&self) -> Result<Vec<TakeoverInfo>, Error> {
+        let ask =
+            |hub: HubInfo| timeout(HUB_PATIENCE, self.call(AdminRequest::Takeovers(hub.address)));
+        let mut takeovers = Vec::new();
+        for answer in join_all(self.hubs().await?.into_iter().map(ask)).await.into_iter().flatten()
+        {
+            match answer {
+                Ok(reply) => takeovers.extend(reply.takeovers),
+                Err(error)
+                    if error.kind().is_transient() || error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+        }
+        takeovers.sort_by_key(|takeover| Reverse((takeover.time, takeover.number)));
+        Ok(takeovers)
     }
 
     /// A page of the topics, loaded or not.

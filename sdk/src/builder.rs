@@ -5,10 +5,11 @@ use std::{fmt, sync::Arc, time::Duration};
 use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt};
 
 use crate::{
-    Client, Dialer, Error, ErrorKind, OsRandom, Random, Request, Response, TcpDialer,
+    Client, Dialer, Error, ErrorKind, OsRandom, Random, Request, Response, TcpDialer, Token,
+    client::StockLayers,
     layer::{
         AttemptTimeoutLayer, DeadlineLayer, InFlightLimitLayer, Pool, RedirectLayer, RetryLayer,
-        Stack, TraceLayer,
+        Stack, TokenLayer, TraceLayer,
     },
 };
 
@@ -38,6 +39,9 @@ pub struct Builder {
     max_in_flight: usize,
     pub(crate) max_pending_bytes: usize,
     dialer: Arc<dyn Dialer>,
+    #[cfg(feature = "tls")]
+    tls: Option<crate::Tls>,
+    token: Result<TokenLayer, Error>,
     pub(crate) random: Arc<dyn Random>,
     layers: Vec<Box<dyn FnOnce(Stack) -> Stack + Send>>,
 }
@@ -53,6 +57,9 @@ impl Builder {
             max_in_flight: 16_384,
             max_pending_bytes: 16 << 20,
             dialer: Arc::new(TcpDialer),
+            #[cfg(feature = "tls")]
+            tls: None,
+            token: Ok(TokenLayer::default()),
             random: Arc::new(OsRandom),
             layers: Vec::new(),
         }
@@ -98,6 +105,40 @@ impl Builder {
         self
     }
 
+    /// Sends `token` with every request. When it expires, subscriptions and readers end with
+    /// [`ErrorKind::Unauthenticated`].
+    pub fn token(mut self, token: impl AsRef<str>) -> Self {
+        self.token = Token::new(token).map(TokenLayer::fixed);
+        self
+    }
+
+    /// Gets a token from `fetch` when first needed, and another whenever a server refuses the last.
+    /// Subscriptions and readers then resume as after any other interruption. See
+    /// [`TokenLayer::refreshing`].
+    ///
+    /// ```no_run
+    /// # fn run() -> Result<(), owlpost::Error> {
+    /// let client = owlpost::Client::builder("vip.example:9099")
+    ///     .token_source(|| async { std::fs::read_to_string("/run/secrets/owlpost") })
+    ///     .build()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn token_source<F, E>(mut self, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        self.token = Ok(TokenLayer::refreshing(fetch));
+        self
+    }
+
+    /// Uses TLS on every connection.
+    #[cfg(feature = "tls")]
+    pub fn tls(mut self, tls: crate::Tls) -> Self {
+        self.tls = Some(tls);
+        self
+    }
+
     /// Replaces TCP.
     pub fn dialer(mut self, dialer: Arc<dyn Dialer>) -> Self {
         self.dialer = dialer;
@@ -138,9 +179,17 @@ impl Builder {
     /// Builds the client. It dials when it is first used.
     ///
     /// # Errors
-    /// [`ErrorKind::Invalid`] if an address is not `host:port`.
+    /// [`ErrorKind::Invalid`] if an address is not `host:port`, and [`ErrorKind::Unauthenticated`]
+    /// if the token cannot be one.
     pub fn build(self) -> Result<Client, Error> {
-        let pool = Pool::new(self.dialer.clone(), self.connect_timeout, self.heartbeat);
+        let dialer = self.dialer.clone();
+        #[cfg(feature = "tls")]
+        let dialer = match &self.tls {
+            Some(tls) => tls.over(dialer)?,
+            None => dialer,
+        };
+        let redirect = RedirectLayer::new(&self.servers)?;
+        let pool = Pool::new(dialer, self.connect_timeout, self.heartbeat);
         let attempt_timeout =
             self.attempt_timeout.unwrap_or(Duration::from_secs(10).min(self.deadline / 3));
         let stack = ServiceBuilder::new()
@@ -150,11 +199,13 @@ impl Builder {
             // Outside retry, so that a request keeps its slot while it backs off.
             .layer(InFlightLimitLayer::new(self.max_in_flight))
             .layer(RetryLayer::new(self.random.clone()))
+            // Inside retry, which so repeats a failed fetch. A slow one costs no connection.
+            .layer(self.token.clone()?)
             .layer(AttemptTimeoutLayer::new(attempt_timeout))
             // Inside retry, so that each attempt finds the owner afresh.
-            .layer(RedirectLayer::new(&self.servers)?)
+            .layer(redirect.clone())
             .service(pool.clone());
-        Ok(self.finish(Stack::new(stack), Some(pool)))
+        Ok(self.finish(Stack::new(stack), Some(StockLayers { pool, redirect })))
     }
 
     /// Builds the client over a whole stack of your own, such as a mock, or the stock
@@ -168,9 +219,9 @@ impl Builder {
         self.finish(erase(service), None)
     }
 
-    fn finish(mut self, stack: Stack, pool: Option<Pool>) -> Client {
+    fn finish(mut self, stack: Stack, stock: Option<StockLayers>) -> Client {
         let stack = self.layers.drain(..).rev().fold(stack, |stack, layer| layer(stack));
-        Client::new(stack, pool, &self)
+        Client::new(stack, stock, &self)
     }
 }
 

@@ -8,14 +8,14 @@ use std::{
 };
 
 use futures_util::{TryFutureExt, future::Either};
-use owlpost_protocol::{AttachmentNumber, Operation, Unsubscribe};
+use owlpost_protocol::{AttachmentNumber, IdempotencyKey, Operation, Publish, Unsubscribe};
 use tower::{Service, ServiceExt};
 
 use crate::{
     Builder, Error, ErrorKind, Message, Outcome, Publisher, Random, ReaderBuilder, Receipt,
     Request, Response, SubscriberId, SubscriptionBuilder, Topic,
     admin::Admin,
-    layer::{Pool, Stack},
+    layer::{Pool, RedirectLayer, Stack},
     publish::Producer,
 };
 
@@ -27,10 +27,16 @@ pub struct Client(Arc<Shared>);
 
 struct Shared {
     stack: Stack,
-    pool: Option<Pool>,
+    stock: Option<StockLayers>,
     producer: Arc<Producer>,
     random: Arc<dyn Random>,
     deadline: Duration,
+}
+
+/// The parts of the stock stack that the client also reaches directly.
+pub(crate) struct StockLayers {
+    pub(crate) pool: Pool,
+    pub(crate) redirect: RedirectLayer,
 }
 
 impl Client {
@@ -40,10 +46,10 @@ impl Client {
         Builder::new(servers.as_ref())
     }
 
-    pub(crate) fn new(stack: Stack, pool: Option<Pool>, settings: &Builder) -> Self {
+    pub(crate) fn new(stack: Stack, stock: Option<StockLayers>, settings: &Builder) -> Self {
         let producer = Arc::new(Producer::new(stack.clone(), settings));
         let random = settings.random.clone();
-        Self(Arc::new(Shared { stack, pool, producer, random, deadline: settings.deadline }))
+        Self(Arc::new(Shared { stack, stock, producer, random, deadline: settings.deadline }))
     }
 
     /// Publishes one message, and waits until it is durable. To keep many under way in a fixed
@@ -60,6 +66,25 @@ impl Client {
         message: impl Into<Message>,
     ) -> Result<Receipt, Error> {
         self.publisher(topic)?.send(message).await?.await
+    }
+
+    /// Publishes one message under an idempotency key, and waits until it is durable.
+    ///
+    /// If any client has used `key` on this topic within the hubs' window (10 minutes unless
+    /// configured), nothing is stored, and the receipt is the first message's. So a program that
+    /// crashed can publish again. The message has no fixed order among others that are under way.
+    ///
+    /// # Errors
+    /// [`ErrorKind::KeyReused`] if that first message was another.
+    pub async fn publish_once(
+        &self,
+        topic: impl AsRef<str>,
+        key: impl AsRef<str>,
+        message: impl Into<Message>,
+    ) -> Result<Receipt, Error> {
+        let (topic, key) = (Topic::new(topic.as_ref())?, IdempotencyKey::new(key.as_ref())?);
+        let publish = Operation::Publish(Publish::single(topic, &message.into(), Some(key))?);
+        Ok(Receipt::new(&self.relay(publish).await?.into_published()?, 0))
     }
 
     /// A handle for pipelined publishing to `topic`.
@@ -113,7 +138,12 @@ impl Client {
     /// application knows that the network has changed. Publishes are resent, and subscriptions are
     /// interrupted as by any other lost connection.
     pub fn redial(&self) {
-        self.0.pool.iter().for_each(Pool::discard_connections);
+        self.0.stock.iter().for_each(|stock| stock.pool.discard_connections());
+    }
+
+    /// How many redirects the client has followed.
+    pub fn redirects(&self) -> u64 {
+        self.0.stock.as_ref().map_or(0, |stock| stock.redirect.followed())
     }
 
     /// Refuses new publishes, waits for the receipts of those accepted, and closes the connections.
@@ -123,21 +153,21 @@ impl Client {
     /// confirmed: [close](crate::Subscription::close) them first for that.
     pub async fn close(&self) {
         self.0.producer.close().await;
-        if let Some(pool) = &self.0.pool {
-            pool.close().await;
+        if let Some(stock) = &self.0.stock {
+            stock.pool.close().await;
         }
     }
 
-    /// Sends `operation` through the stack as it is: see [`relay`](crate::relay).
+    /// Sends an operation through the stack as it is: see [`relay`](crate::relay).
     ///
     /// Below the in-flight limit the request is queued before this returns, so requests leave in
     /// the order of the calls.
-    pub fn relay(
+    pub fn relay<R: Into<Request>>(
         &self,
-        operation: Operation,
-    ) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
-        let topic = operation.topic().cloned();
-        let (mut stack, request) = (self.0.stack.clone(), Request::new(operation));
+        request: R,
+    ) -> impl Future<Output = Result<Response, Error>> + Send + use<R> {
+        let (mut stack, request) = (self.0.stack.clone(), request.into());
+        let topic = request.operation.topic().cloned();
         let response = match stack.poll_ready(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(Ok(())) => Either::Left(stack.call(request)),
             Poll::Ready(Err(error)) => Either::Left(Box::pin(std::future::ready(Err(error))) as _),

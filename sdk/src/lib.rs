@@ -30,6 +30,8 @@
 //! - [`layer`] holds the layers that every request passes through.
 //! - [`relay`] is the level below, for proxies: it leaves tickets, sequences and credit to its
 //!   caller.
+//!
+//! The `tls` feature adds `Tls` and `Builder::tls`.
 
 pub mod admin;
 mod backoff;
@@ -42,20 +44,24 @@ mod publish;
 pub mod relay;
 mod request;
 mod subscribe;
+#[cfg(feature = "tls")]
+mod tls;
 
 pub use builder::Builder;
 pub use client::Client;
 pub use dial::{Dialer, TcpDialer};
 pub use owlpost_protocol::{
     AttachmentNumber, EndReason, Error, ErrorKind, Message, MessageId, Mode, OsRandom, Outcome,
-    Preferences, Properties, Random, SeededRandom, Start, SubscriberId, Topic, codec::Transport,
-    limits::MAX_MESSAGE_BYTES,
+    Preferences, Properties, Random, SeededRandom, Start, SubscriberId, Token, Topic,
+    codec::Transport, limits::MAX_MESSAGE_BYTES,
 };
 pub use publish::{PendingReceipt, Publisher, Receipt};
 pub use request::{Request, Response};
 pub use subscribe::{
     Break, Delivery, Gap, Reader, ReaderBuilder, Resume, Subscription, SubscriptionBuilder,
 };
+#[cfg(feature = "tls")]
+pub use tls::Tls;
 
 /// Connects with the default settings to `servers`: one `host:port`, or several separated by
 /// commas. See [`Builder::connect`].

@@ -1,12 +1,12 @@
 //! The level below publishers and subscriptions, for programs that act for other clients.
 //!
 //! [`Client::relay`](crate::Client::relay) sends an [`Operation`] as it is given, with the caller's
-//! ticket, sequence and credit. It follows redirects, but never renumbers, resends a publish,
-//! refreshes a ticket, acknowledges or resumes: those are decisions of the end client.
+//! ticket, sequence, token and credit. It follows redirects, but never renumbers, resends a numbered
+//! publish, refreshes a ticket, acknowledges or resumes: those are decisions of the end client.
 
 pub use owlpost_protocol::{
-    Ack, Attach, Attached, Batch, HolderId, Operation, Position, ProducerId, Publish, Published,
-    Read, Records, RecordsBuilder, Sequence, Ticket, Unsubscribe,
+    Ack, Attach, Attached, Batch, HolderId, IdempotencyKey, Operation, Position, ProducerId,
+    Publish, Published, Read, Records, RecordsBuilder, Sequence, Ticket, Unsubscribe,
     admin::{AdminReply, AdminRequest, ProcedureRequest, TopicRequest},
 };
 

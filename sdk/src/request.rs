@@ -5,7 +5,7 @@ use std::sync::Arc;
 use owlpost_protocol::{Operation, Published, admin::AdminReply, frame::Route};
 use tokio::time::Instant;
 
-use crate::{Error, ErrorKind, relay::Attachment};
+use crate::{Error, ErrorKind, Token, relay::Attachment};
 
 /// An operation on its way to a server. A publish carries a whole batch.
 #[derive(Clone, Debug)]
@@ -16,6 +16,7 @@ pub struct Request {
     pub(crate) attempt_deadline: Option<Instant>,
     pub(crate) destination: Option<Arc<str>>,
     pub(crate) route: Route,
+    pub(crate) token: Option<Token>,
 }
 
 impl Request {
@@ -27,7 +28,14 @@ impl Request {
             attempt_deadline: None,
             destination: None,
             route: Route::default(),
+            token: None,
         }
+    }
+
+    /// Makes the request on behalf of the bearer of `token`, if there is one, and not of the client.
+    #[must_use]
+    pub fn with_token(self, token: Option<Token>) -> Self {
+        Self { token, ..self }
     }
 
     /// What is asked for.
@@ -54,6 +62,12 @@ impl Request {
     /// Chooses the server, for a stack that has no redirect layer.
     pub fn set_destination(&mut self, address: impl Into<Arc<str>>) {
         self.destination = Some(address.into());
+    }
+}
+
+impl From<Operation> for Request {
+    fn from(operation: Operation) -> Self {
+        Self::new(operation)
     }
 }
 

@@ -1,9 +1,17 @@
-//! Bounds the requests that a server has accepted and not yet answered.
+//! The way in for every request: its token is checked, and its room reserved until it is answered.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
-use owlpost_protocol::{Error, ErrorKind, Operation};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use owlpost_protocol::{Error, ErrorKind, Operation, Token, limits::MAX_FRAME_BYTES};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::Instant,
+};
+
+use crate::{Meters, ServerConfig, auth::Gate};
 
 /// Roughly what a waiting publish costs in memory beyond its messages.
 const PUBLISH_OVERHEAD_BYTES: usize = 512;
@@ -14,13 +22,16 @@ const PATIENCE: Duration = Duration::from_millis(100);
 
 /// One channel's view of the server's budgets. Publishes have a budget of their own, so that they
 /// cannot crowd anything else out.
-#[derive(Clone)]
-pub(crate) struct Admission {
+#[derive(Clone, Debug)]
+pub struct Admission {
+    gate: Gate,
+    anonymous_token: Option<Token>,
+    meters: Meters,
     publish_bytes: Budget,
     other_requests: Budget,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct Budget {
     shared: Arc<Semaphore>,
     /// This channel's patience ran out, and it refuses without waiting until there is room again.
@@ -29,7 +40,10 @@ struct Budget {
 
 impl Budget {
     fn new(size: usize) -> Self {
-        Self { shared: Arc::new(Semaphore::new(size)), is_shedding: false }
+        Self {
+            shared: Arc::new(Semaphore::new(size.min(Semaphore::MAX_PERMITS))),
+            is_shedding: false,
+        }
     }
 
     async fn reserve(&mut self, cost: u32, is_stock: bool) -> Option<OwnedSemaphorePermit> {
@@ -46,29 +60,95 @@ impl Budget {
 }
 
 impl Admission {
-    pub(crate) fn new(publish_bytes: usize, other_requests: usize) -> Self {
+    pub(crate) fn new(config: &ServerConfig, meters: Meters) -> Self {
         Self {
-            publish_bytes: Budget::new(publish_bytes),
-            other_requests: Budget::new(other_requests),
+            gate: config.gate.clone(),
+            anonymous_token: config.anonymous_token.clone(),
+            meters,
+            publish_bytes: Budget::new(config.max_pending_publish_bytes.max(MAX_FRAME_BYTES)),
+            other_requests: Budget::new(config.max_pending_requests),
         }
     }
 
-    /// Reserves room for `operation`. A stock client does not retry, so it waits for as long as it
-    /// takes, and its socket pushes back.
-    pub(crate) async fn admit(
+    /// Checks that `token` is valid, whatever it grants.
+    pub fn authenticate(&self, token: Option<&Token>) -> Result<(), Error> {
+        let token = token.or(self.anonymous_token.as_ref());
+        self.gate.authenticate(token).inspect_err(|error| self.meters.refused(error.kind()))
+    }
+
+    /// Checks that `token` grants `operation`, and reserves room for it.
+    pub async fn admit(
         &mut self,
         operation: &Operation,
+        token: Option<Token>,
+    ) -> Result<Pass, Error> {
+        self.admit_as(operation, token, false).await
+    }
+
+    /// A stock client does not retry, so it waits for as long as it takes, and its socket pushes back.
+    pub(crate) async fn admit_as(
+        &mut self,
+        operation: &Operation,
+        token: Option<Token>,
         is_stock: bool,
-    ) -> Result<OwnedSemaphorePermit, Error> {
-        let permit = match operation {
+    ) -> Result<Pass, Error> {
+        let (arrived, token) = (Instant::now(), token.or_else(|| self.anonymous_token.clone()));
+        let expiry = (self.gate.authorize(operation, token.as_ref()))
+            .inspect_err(|error| self.meters.refused(error.kind()))?;
+        let (permit, size) = match operation {
             Operation::Publish(publish) => {
-                let cost = publish.records.as_bytes().len() + PUBLISH_OVERHEAD_BYTES;
-                self.publish_bytes.reserve(cost as u32, is_stock).await
+                let bytes = publish.records.as_bytes().len();
+                let cost = (bytes + PUBLISH_OVERHEAD_BYTES) as u32;
+                let size = (publish.records.count(), bytes as u64);
+                (self.publish_bytes.reserve(cost, is_stock).await, Some(size))
             }
-            _ => self.other_requests.reserve(1, is_stock).await,
+            _ => (self.other_requests.reserve(1, is_stock).await, None),
         };
-        permit.ok_or_else(|| {
-            Error::new(ErrorKind::Overloaded, "the server has too many requests waiting")
-        })
+        let Some(_permit) = permit else {
+            self.meters.refused(ErrorKind::Overloaded);
+            return Err(Error::new(
+                ErrorKind::Overloaded,
+                "the server has too many requests waiting",
+            ));
+        };
+        let (meters, operation) = (self.meters.clone(), operation.name());
+        Ok(Pass { token, expiry, operation, size, arrived, meters, _permit })
+    }
+}
+
+/// An admitted request's room. Keep it until the request is answered.
+#[derive(Debug)]
+pub struct Pass {
+    token: Option<Token>,
+    expiry: Option<SystemTime>,
+    operation: &'static str,
+    /// A publish's messages and bytes.
+    size: Option<(u64, u64)>,
+    arrived: Instant,
+    meters: Meters,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Pass {
+    /// The token that the request was admitted with.
+    pub fn token(&self) -> Option<Token> {
+        self.token.clone()
+    }
+
+    /// When that token expires, and an attachment made with it must end.
+    pub fn expiry(&self) -> Option<Instant> {
+        let left = self.expiry?.duration_since(SystemTime::now()).unwrap_or_default();
+        Instant::now().checked_add(left)
+    }
+
+    /// Counts the request's answer, and gives its room back.
+    pub fn finish<T>(self, result: &Result<T, Error>) {
+        if let Err(error) = result {
+            return self.meters.refused(error.kind());
+        }
+        self.meters.answered(self.operation, self.arrived.elapsed());
+        if let Some((messages, bytes)) = self.size {
+            self.meters.published(messages, bytes);
+        }
     }
 }

@@ -1,20 +1,25 @@
-//! What Owlpost's hub and proxy share: listeners, client channels and health routes.
+//! What Owlpost's hub and proxy share: listeners, TLS, tokens, limits, health and metrics.
 //!
-//! [`serve`] accepts connections, negotiates the extensions, and turns Hedwig's stock requests into
-//! their extended equivalents. A [`Session`] therefore handles one kind of client, and answers
-//! through a [`Channel`], which renders each frame in the dialect that its client speaks.
+//! A [`Server`] takes connections from its [`Port`]s, and gets each through the PROXY header and TLS.
+//! On a native port it negotiates the extensions, and turns Hedwig's stock requests into their
+//! extended equivalents. A [`Session`] therefore handles one kind of client, and answers through a
+//! [`Channel`], which renders each frame in the dialect that its client speaks. Whatever its
+//! transport, every request passes the [`Admission`], which checks its token and reserves its room.
 
 mod admission;
-mod channel;
-mod connection;
-mod dispatch;
-mod health;
-mod listener;
-mod session;
-mod table;
+pub mod auth;
+mod config;
+mod drain;
+pub mod http;
+mod metrics;
+mod native;
+mod port;
+mod server;
 
-pub use channel::{Channel, Responder};
-pub use connection::{ServerConfig, serve};
-pub use health::{Readiness, serve_health};
-pub use listener::{Listener, TcpListener};
-pub use session::{Call, Session};
+pub use admission::{Admission, Pass};
+pub use config::ServerConfig;
+pub use drain::Turn;
+pub use metrics::{Dropped, Meters, Metrics, Role};
+pub use native::{Call, Channel, Responder, Session};
+pub use port::{Listener, Port, Ports, TcpListener, Tls};
+pub use server::Server;

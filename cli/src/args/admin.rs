@@ -44,6 +44,8 @@ pub(crate) enum AdminCommand {
         #[command(flatten)]
         listing: Listing,
     },
+    /// List the latest takeovers, newest first
+    Takeovers,
     /// Move a topic to another hub
     Move {
         /// The topic

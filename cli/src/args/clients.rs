@@ -1,11 +1,16 @@
 //! The flags of `pub` and `sub`, and those that every client has.
 
-use std::{ffi::OsString, time::Duration};
+use std::{ffi::OsString, io, path::PathBuf, time::Duration};
 
 use clap::{ValueEnum, builder::BoolishValueParser};
 use owlpost::{Client, Mode, Start, SubscriberId, Topic};
 
-use super::values::{age, duration, property, start};
+use super::{
+    TlsFiles,
+    security::pair,
+    values::{age, duration, property},
+};
+use crate::{secrets, security};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct ClientArgs {
@@ -20,14 +25,72 @@ pub(crate) struct ClientArgs {
     /// The interval between heartbeats; three missed ones end a connection
     #[arg(long, global = true, value_name = "TIME", default_value = "2s", value_parser = duration)]
     heartbeat: Duration,
+
+    /// The token for a server that demands one. Other users can see a flag, but not a variable
+    #[arg(
+        long,
+        global = true,
+        value_name = "JWT",
+        hide_env_values = true,
+        hide_default_value = true,
+        help_heading = "Security"
+    )]
+    token: Option<String>,
+
+    /// A file with the token, which is read again when that has expired
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Security")]
+    token_file: Option<PathBuf>,
+
+    /// Use TLS; each other --tls flag implies it
+    #[arg(long, global = true, value_parser = BoolishValueParser::new(), help_heading = "Security")]
+    tls: bool,
+
+    /// Trust these certificates [default: the system's authorities]
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Security")]
+    tls_ca: Option<PathBuf>,
+
+    /// The name in the server's certificate [default: the host of --server]
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Security")]
+    tls_name: Option<String>,
+
+    /// The certificate for a server that asks for one
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Security")]
+    tls_client_cert: Option<PathBuf>,
+
+    /// Its private key
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Security")]
+    tls_client_key: Option<PathBuf>,
 }
 
 impl ClientArgs {
     pub(crate) async fn connect(&self) -> anyhow::Result<Client> {
-        let builder =
+        let mut builder =
             Client::builder(&self.server).deadline(self.timeout).heartbeat(self.heartbeat);
+        if let Some(path) = self.token_file.clone() {
+            // A mistyped path is reported at once, and not retried.
+            secrets::read_token(&path)?;
+            builder = builder.token_source(move || {
+                std::future::ready(secrets::read_token(&path).map(|token| token.expose().into()))
+            });
+        } else if let Some(token) = self.token.as_ref().filter(|token| !token.is_empty()) {
+            builder = builder.token(token);
+        }
+        let identity = pair(
+            &self.tls_client_cert,
+            &self.tls_client_key,
+            "--tls-client-cert and --tls-client-key",
+        )?;
+        let files = TlsFiles { ca: self.tls_ca.clone(), name: self.tls_name.clone(), identity };
+        if self.tls || !files.is_empty() {
+            builder = builder.tls(security::client_tls(&files)?);
+        }
+        let is_unheard = |error: &owlpost::Error| {
+            let cause = std::error::Error::source(error)
+                .and_then(|cause| cause.downcast_ref::<io::Error>());
+            cause.is_some_and(|cause| cause.kind() != io::ErrorKind::InvalidData)
+        };
         builder.connect().await.map_err(|error| match error.kind() {
-            owlpost::ErrorKind::Unreachable => anyhow::anyhow!(
+            owlpost::ErrorKind::Unreachable if is_unheard(&error) => anyhow::anyhow!(
                 "{:#}\nStart a server with `owlpost standalone`, or name one with --server.",
                 anyhow::Error::from(error)
             ),
@@ -47,6 +110,10 @@ pub(crate) struct PubArgs {
     /// A property for every message; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = property)]
     pub(crate) property: Vec<(String, String)>,
+
+    /// Store nothing if the topic has had this key lately. Line N of the input gets KEY/N
+    #[arg(long, value_name = "KEY")]
+    pub(crate) idempotency_key: Option<String>,
 
     /// Keep a leading byte order mark, and carriage returns at the ends of lines
     #[arg(long, value_parser = BoolishValueParser::new())]
@@ -70,7 +137,7 @@ pub(crate) struct SubArgs {
     pub(crate) mode: Option<ModeArg>,
 
     /// Where a reader or a new subscription starts
-    #[arg(long, value_name = "earliest|latest|ID", default_value = "earliest", value_parser = start)]
+    #[arg(long, value_name = "earliest|latest|ID", default_value = "earliest")]
     pub(crate) from: Start,
 
     /// Stop after this many messages

@@ -2,15 +2,21 @@
 
 mod admin;
 mod clients;
+mod proxy;
+mod security;
 mod servers;
+mod token;
 mod values;
 
 use std::{num::NonZeroUsize, path::PathBuf};
 
 pub(crate) use admin::{AdminArgs, AdminCommand, Listing, Setting};
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, ValueEnum};
 pub(crate) use clients::{PubArgs, SubArgs};
-pub(crate) use servers::{HubArgs, ProxyArgs, ProxyPorts, StandaloneArgs};
+pub(crate) use proxy::FrontArgs;
+pub(crate) use security::{HubLinkArgs, SecurityArgs, TlsFiles};
+pub(crate) use servers::{HubArgs, LimitArgs, ProxyArgs, StandaloneArgs};
+pub(crate) use token::TokenArgs;
 use values::log_filter;
 
 /// Durable, ordered publish/subscribe for clients behind a load balancer.
@@ -37,6 +43,16 @@ pub(crate) struct Args {
     )]
     pub(crate) log: String,
 
+    /// How to write each log line
+    #[arg(
+        long,
+        global = true,
+        value_name = "FORMAT",
+        default_value = "text",
+        help_heading = "General"
+    )]
+    pub(crate) log_format: LogFormat,
+
     /// Worker threads [default: one per core]
     #[arg(long, global = true, value_name = "N", help_heading = "General")]
     pub(crate) threads: Option<NonZeroUsize>,
@@ -56,4 +72,12 @@ pub(crate) enum Command {
     Sub(SubArgs),
     /// List, move, delete and reposition topics and subscriptions
     Admin(AdminArgs),
+    /// Make a token that grants publishing, subscribing or administering
+    Token(TokenArgs),
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
 }

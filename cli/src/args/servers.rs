@@ -3,9 +3,14 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use owlpost_hub::HubConfig;
+use owlpost_server::ServerConfig;
 
-use super::values::{
-    Interval, age, bound, duration, interval, liveness, size, socket_address, zookeeper_path,
+use super::{
+    FrontArgs, HubLinkArgs, SecurityArgs,
+    values::{
+        Interval, age, bound, count, duration, interval, keys, liveness, size, socket_address,
+        timeout, zookeeper_path,
+    },
 };
 
 #[derive(Debug, clap::Args)]
@@ -26,8 +31,18 @@ pub(crate) struct StandaloneArgs {
     #[arg(long, value_name = "HOST")]
     pub(crate) advertise: Option<String>,
 
+    /// The first hub's further port that takes only TLS; the others take the ports after it
+    #[arg(long, value_name = "ADDR", value_parser = socket_address, help_heading = "TLS")]
+    pub(crate) hub_tls_listen: Option<SocketAddr>,
+
     #[command(flatten)]
-    pub(crate) ports: ProxyPorts,
+    pub(crate) front: FrontArgs,
+
+    #[command(flatten)]
+    pub(crate) security: SecurityArgs,
+
+    #[command(flatten)]
+    pub(crate) limits: LimitArgs,
 
     #[command(flatten)]
     pub(crate) topics: TopicArgs,
@@ -47,7 +62,7 @@ pub(crate) struct HubArgs {
     #[arg(long, value_name = "HOST[:PORT]")]
     pub(crate) advertise: Option<String>,
 
-    /// The hub's address for /healthz and /readyz
+    /// The hub's address for /healthz, /readyz and /metrics
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:4180", value_parser = socket_address)]
     pub(crate) http_listen: SocketAddr,
 
@@ -88,6 +103,15 @@ pub(crate) struct HubArgs {
     pub(crate) ledgers_root: String,
 
     #[command(flatten)]
+    pub(crate) security: SecurityArgs,
+
+    #[command(flatten)]
+    pub(crate) link: HubLinkArgs,
+
+    #[command(flatten)]
+    pub(crate) limits: LimitArgs,
+
+    #[command(flatten)]
     pub(crate) topics: TopicArgs,
 }
 
@@ -100,6 +124,14 @@ pub(crate) struct TopicArgs {
     /// For how long a producer's resends are recognised
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
     producer_lifetime: Duration,
+
+    /// For how long an idempotency key is recognised
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
+    idempotency_window: Duration,
+
+    /// The idempotency keys that one topic remembers
+    #[arg(long, value_name = "N", default_value = "500000", value_parser = keys, help_heading = "Limits")]
+    max_idempotency_keys: usize,
 
     /// A topic with no clients for this long is unloaded until it is next used
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
@@ -140,6 +172,7 @@ impl TopicArgs {
         config.cache_bytes = (self.cache_mib as usize) << 20;
         (config.producer_lifetime, config.idle_timeout) =
             (self.producer_lifetime, self.idle_timeout);
+        (config.key_window, config.max_keys) = (self.idempotency_window, self.max_idempotency_keys);
         let retention = &mut config.retention;
         (retention.max_age, retention.max_bytes) = (self.retention_age, self.retention_size);
         (retention.default_expiry, retention.max_expiry) = (self.default_expiry, self.max_expiry);
@@ -156,16 +189,42 @@ pub(crate) struct ProxyArgs {
     pub(crate) hub: Vec<String>,
 
     #[command(flatten)]
-    pub(crate) ports: ProxyPorts,
+    pub(crate) front: FrontArgs,
+
+    #[command(flatten)]
+    pub(crate) security: SecurityArgs,
+
+    #[command(flatten)]
+    pub(crate) link: HubLinkArgs,
+
+    #[command(flatten)]
+    pub(crate) limits: LimitArgs,
 }
 
 #[derive(Debug, clap::Args)]
-pub(crate) struct ProxyPorts {
-    /// The proxy's address for clients; port 0 takes a free one
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9099", value_parser = socket_address)]
-    pub(crate) listen: SocketAddr,
+pub(crate) struct LimitArgs {
+    /// Client connections
+    #[arg(long, value_name = "N", default_value = "200000", value_parser = count, help_heading = "Limits")]
+    pub(crate) max_connections: usize,
 
-    /// The proxy's address for /healthz and /readyz
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9080", value_parser = socket_address)]
-    pub(crate) http_listen: SocketAddr,
+    /// Publishes that await their receipts; at least 2MiB is used
+    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = size, help_heading = "Limits")]
+    max_pending_size: u64,
+
+    /// How long a connection may take over its PROXY header, TLS handshake and first request
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = timeout, help_heading = "Limits")]
+    handshake_timeout: Duration,
+
+    /// How long a client may take to send one request, or leave its output unread
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = timeout, help_heading = "Limits")]
+    stall_timeout: Duration,
+}
+
+impl LimitArgs {
+    pub(crate) fn configure(&self, config: &mut ServerConfig) {
+        config.max_connections = self.max_connections;
+        config.max_pending_publish_bytes = self.max_pending_size.try_into().unwrap_or(usize::MAX);
+        (config.handshake_timeout, config.stall_timeout) =
+            (self.handshake_timeout, self.stall_timeout);
+    }
 }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use owlpost::{Start, admin::Seek};
+use owlpost::admin::Seek;
 use tracing::level_filters::LevelFilter;
 
 /// `None` is `off`.
@@ -51,12 +51,40 @@ pub(super) fn log_filter(text: &str) -> Result<String, String> {
     }
 }
 
-pub(super) fn start(text: &str) -> Result<Start, &'static str> {
-    match (text, text.parse()) {
-        ("earliest", _) => Ok(Start::Earliest),
-        ("latest", _) => Ok(Start::Latest),
-        (_, Ok(id @ 1..)) => Ok(Start::Id(id)),
-        _ => Err("expected `earliest`, `latest` or a message id from 1 up"),
+/// A time to wait, which may be zero.
+pub(super) fn pause(text: &str) -> Result<Duration, String> {
+    if matches!(text, "0" | "0s") { Ok(Duration::ZERO) } else { timeout(text) }
+}
+
+pub(super) fn timeout(text: &str) -> Result<Duration, String> {
+    let time = duration(text)?;
+    (time <= Duration::from_secs(24 * 3600))
+        .then_some(time)
+        .ok_or_else(|| "it must be at most 24h".into())
+}
+
+pub(super) fn count(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|count| *count > 0).ok_or("expected a number from 1 up")
+}
+
+/// A topic's keys are part of its snapshots, which must fit the store's queue.
+pub(super) fn keys(text: &str) -> Result<usize, &'static str> {
+    count(text)
+        .ok()
+        .filter(|count| *count <= 1_000_000)
+        .ok_or("expected a number from 1 to 1000000")
+}
+
+/// An origin as browsers send it: without a path, or its scheme's usual port.
+pub(super) fn origin(text: &str) -> Result<String, &'static str> {
+    let origin = text.trim().trim_end_matches('/').to_lowercase();
+    match origin.split_once("://") {
+        None if origin == "*" => Ok(origin),
+        Some((scheme, host)) if !host.is_empty() && !host.contains(['/', '*']) => {
+            let usual_port = if scheme == "https" { ":443" } else { ":80" };
+            Ok(origin.strip_suffix(usual_port).unwrap_or(&origin).into())
+        }
+        _ => Err("expected SCHEME://HOST[:PORT], such as https://app.example, or '*'"),
     }
 }
 

@@ -8,35 +8,49 @@ use owlpost_hub::{
     store::cluster::{ClusterConfig, ClusterStore},
 };
 use owlpost_ledger::Quorums;
-use owlpost_server::serve_health;
-use tokio_util::sync::CancellationToken;
+use owlpost_server::Ports;
 
-use super::proxy::bind;
-use crate::{args::HubArgs, process};
+use crate::{
+    args::HubArgs,
+    process,
+    security::{self, Offer, Security},
+};
 
 pub(crate) async fn run(args: HubArgs) -> Result<()> {
     let shutdown = process::shutdown_on_signal()?;
     let cluster = cluster_config(&args)?;
-    let (native, http) = (bind(args.listen, "--listen")?, bind(args.http_listen, "--http-listen")?);
-    let address = advertised(args.advertise.as_deref(), native.address())?;
-    let details =
-        format!("listen={} http={} advertise={address}", native.address(), http.address());
+    let security = Security::load(&args.security)?;
+    let (native, listen) = security.bind(args.listen, "--listen", Offer::Data)?;
+    let (probes, http) = security.bind(args.http_listen, "--http-listen", Offer::Probes)?;
+    let address = advertised(args.advertise.as_deref(), listen)?;
+    let mut details = format!("listen={listen} http={http} advertise={address}");
+    let mut ports = Ports::default();
+    (ports.native, ports.http) = (vec![native], vec![probes]);
+
+    let mut config = args.topics.hub_config(&address);
+    config.tls_port =
+        security.has_tls().then(|| address.rsplit(':').next()?.parse().ok()).flatten();
+    if let Some(address) = args.security.tls_listen {
+        let (port, tls) = security.bind(address, "--tls-listen", Offer::DataOverTlsOnly)?;
+        ports.native.push(port);
+        config.tls_port = Some(tls.port());
+        details += &format!(" tls={tls}");
+    }
     tracing::info!(zookeeper = args.zookeeper, "joining with {details}");
 
-    let mut config = args.topics.hub_config(address);
-    config.server.http_address = Some(http.address());
+    security.configure(&mut config.server);
+    args.limits.configure(&mut config.server);
+    // The hubs of a cluster are alike, so the others will demand what this one does.
+    config.dialer =
+        security::hub_dialer(args.link.tls(&args.security, args.security.is_tls_required())?)?;
+    config.server.http_address = Some(http);
     config.backstop_interval = args.backstop.0;
     let store = ClusterStore::open(cluster);
     let hub = Hub::join(config, store.logs(), store.metadata()).await?;
 
     // The ports are served from the start, so that an outage is told to whoever asks.
-    let has_left = CancellationToken::new();
-    let health = serve_health(http, hub.readiness(), has_left.clone());
-    let served = async {
-        // Spawned, so that accepting a connection does not have to wake the main thread.
-        let _ = tokio::spawn(hub.serve(native, shutdown.clone())).await;
-        has_left.cancel();
-    };
+    // Spawned, so that accepting a connection does not have to wake the main thread.
+    let served = tokio::spawn(hub.serve(ports, shutdown.clone()));
     let joined = async {
         let connected = shutdown.run_until_cancelled(store.connected()).await.transpose();
         if connected.inspect_err(|_| shutdown.cancel())?.is_some() {
@@ -44,7 +58,7 @@ pub(crate) async fn run(args: HubArgs) -> Result<()> {
         }
         Ok(())
     };
-    tokio::join!(health, served, joined).2
+    tokio::join!(served, joined).1
 }
 
 fn cluster_config(args: &HubArgs) -> Result<ClusterConfig> {

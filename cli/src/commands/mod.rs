@@ -6,3 +6,4 @@ pub(crate) mod proxy;
 pub(crate) mod publish;
 pub(crate) mod standalone;
 pub(crate) mod subscribe;
+pub(crate) mod token;

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use owlpost::{Message, MessageId, Outcome, PendingReceipt, Publisher};
+use owlpost::{Client, Error, Message, MessageId, Outcome, PendingReceipt, Publisher, Receipt};
 use tokio::io::AsyncReadExt;
 
 use crate::{args::PubArgs, lines::Lines, process};
@@ -22,6 +22,10 @@ pub(crate) async fn run(args: PubArgs) -> Result<()> {
     let client = args.client.connect().await?;
     let mut pipeline = Pipeline {
         publisher: client.publisher(&args.topic)?.stop_on_failure(),
+        client,
+        key: args.idempotency_key,
+        has_lines: args.message.is_none(),
+        repeats: 0,
         properties: args.property,
         pending: VecDeque::new(),
         durable: 0,
@@ -38,12 +42,19 @@ pub(crate) async fn run(args: PubArgs) -> Result<()> {
     match (pipeline.durable, pipeline.ids) {
         (_, None) if result.is_err() => {}
         (_, None) => process::tell("Nothing to publish: the input is empty."),
+        (1, Some((id, _))) if pipeline.repeats == 1 => {
+            process::tell(format_args!("Already published to {topic:?} as message {id}."))
+        }
         (1, Some((id, _))) => {
             process::tell(format_args!("Published to {topic:?} as message {id}."))
         }
         (count, Some((first, last))) => {
+            let repeats = match pipeline.repeats {
+                0 => String::new(),
+                repeats => format!("; {repeats} of them had been published already"),
+            };
             process::tell(format_args!(
-                "Published {count} messages to {topic:?}, from {first} to {last}."
+                "Published {count} messages to {topic:?}, from {first} to {last}{repeats}."
             ));
         }
     }
@@ -51,11 +62,16 @@ pub(crate) async fn run(args: PubArgs) -> Result<()> {
 }
 
 struct Pipeline {
+    client: Client,
     publisher: Publisher,
+    key: Option<String>,
+    has_lines: bool,
     properties: Vec<(String, String)>,
     /// Bounded by the client's limit of pending bytes, since finished ones are taken at each send.
     pending: VecDeque<PendingReceipt>,
     durable: u64,
+    /// How many of those their keys had stored before.
+    repeats: u64,
     ids: Option<(MessageId, MessageId)>,
 }
 
@@ -86,6 +102,14 @@ impl Pipeline {
         let with_property =
             |message: Message, (key, value): &(String, String)| message.with_property(key, value);
         let message = self.properties.iter().fold(Message::new(payload), with_property);
+        if let Some(key) = &self.key {
+            let key =
+                if self.has_lines { format!("{key}/{}", self.durable + 1) } else { key.clone() };
+            // One at a time, since messages with keys have no order among themselves.
+            let receipt = self.client.publish_once(self.publisher.topic(), key, message).await;
+            self.repeats += u64::from(receipt.as_ref().is_ok_and(Receipt::is_duplicate));
+            return self.note(receipt);
+        }
         while self.pending.front().is_some_and(PendingReceipt::is_ready) {
             self.take_receipt().await?;
         }
@@ -96,7 +120,13 @@ impl Pipeline {
     /// Waits for the oldest receipt. It is cancel-safe.
     async fn take_receipt(&mut self) -> Result<()> {
         let Some(oldest) = self.pending.front_mut() else { return Ok(()) };
-        let receipt = oldest.await.map_err(|error| {
+        let receipt = oldest.await;
+        self.pending.pop_front();
+        self.note(receipt)
+    }
+
+    fn note(&mut self, receipt: Result<Receipt, Error>) -> Result<()> {
+        let receipt = receipt.map_err(|error| {
             self.pending.clear();
             let fate = match error.outcome() {
                 Outcome::NotStored => "was not stored",
@@ -104,7 +134,6 @@ impl Pipeline {
             };
             anyhow!(error).context(format!("message {} of the input {fate}", self.durable + 1))
         })?;
-        self.pending.pop_front();
         self.durable += 1;
         self.ids = Some((self.ids.map_or(receipt.id(), |(first, _)| first), receipt.id()));
         Ok(())

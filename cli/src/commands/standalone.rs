@@ -11,12 +11,18 @@ use owlpost_hub::{
     Hub,
     store::embedded::{EmbeddedStore, OsDisk, StoreConfig},
 };
-use owlpost_server::TcpListener;
+use owlpost_proxy::ProxyConfig;
+use owlpost_server::{Ports, ServerConfig};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::proxy::{BoundProxy, bind};
-use crate::{args::StandaloneArgs, process};
+use super::proxy::BoundProxy;
+use crate::{
+    args::StandaloneArgs,
+    in_process::InProcess,
+    process,
+    security::{Offer, Security},
+};
 
 const DEFAULT_SERVER: &str = "127.0.0.1:9099";
 
@@ -42,30 +48,38 @@ async fn serve(
     directory: &Path,
     shutdown: CancellationToken,
 ) -> Result<()> {
-    let listeners = bind_hubs(args)?;
-    let addresses = listeners.iter().map(|listener| advertised(args, listener.address()));
-    let addresses = addresses.collect::<Result<Vec<_>>>()?;
-    let proxy = BoundProxy::bind(&args.ports, &addresses.join(","))?;
+    let (security, mut in_process) = (Security::load(&args.security)?, InProcess::default());
+    let bound = (0..args.hubs).map(|index| BoundHub::bind(args, &security, &mut in_process, index));
+    let (bound, dialer) = (bound.collect::<Result<Vec<_>>>()?, Arc::new(in_process));
+    let addresses = bound.iter().map(|hub| &*hub.address).collect::<Vec<_>>().join(",");
+    let tls_addresses: Vec<_> = bound.iter().filter_map(|hub| Some(hub.tls?.to_string())).collect();
+
+    let mut config = ProxyConfig::new(&addresses);
+    args.front.configure(&mut config, false);
+    config.dialer = dialer.clone();
+    let metrics = config.server.metrics.clone();
+    let proxy =
+        BoundProxy::bind(config, &args.front, &args.limits, &security, args.security.tls_listen)?;
 
     let (mut hubs, stop_hubs) = (JoinSet::new(), CancellationToken::new());
-    for (listener, address) in listeners.into_iter().zip(&addresses) {
+    for BoundHub { ports, address, tls_port, .. } in bound {
         let mut config = args.topics.hub_config(address);
-        config.server.http_address = Some(proxy.http.address());
-        config.cache_bytes /= addresses.len();
+        security.configure(&mut config.server);
+        args.limits.configure(&mut config.server);
+        // That limit is the proxy's here. At a hub it could shut the proxy itself out.
+        config.server.max_connections = ServerConfig::default().max_connections;
+        (config.server.http_address, config.server.metrics) = (Some(proxy.http), metrics.clone());
+        (config.dialer, config.tls_port) = (dialer.clone(), tls_port);
+        config.cache_bytes /= usize::from(args.hubs);
         let hub = Hub::join(config, store.logs(), store.metadata()).await?;
-        hubs.spawn(hub.serve(listener, stop_hubs.clone()));
+        hubs.spawn(hub.serve(ports, stop_hubs.clone()));
     }
 
-    let server = match proxy.native.address().to_string() {
-        address if address == DEFAULT_SERVER => String::new(),
-        address => format!(" --server {address}"),
-    };
-    process::tell(format_args!(
-        "Data directory: {}\nNext, in another terminal:\n  owlpost pub greetings hello{server}\n  \
-         owlpost sub greetings{server}",
-        directory.display()
-    ));
-    process::announce_ready(format_args!("{proxy} hubs={}", addresses.join(",")));
+    welcome(args, &proxy, directory);
+    process::announce_ready(match tls_addresses.join(",") {
+        tls if tls.is_empty() => format!("{proxy} hubs={addresses}"),
+        tls => format!("{proxy} hubs={addresses} hub-tls={tls}"),
+    });
 
     let stop_on_failure = async {
         shutdown.run_until_cancelled(store.stopped()).await;
@@ -78,17 +92,61 @@ async fn serve(
     Ok(())
 }
 
-fn bind_hubs(args: &StandaloneArgs) -> Result<Vec<TcpListener>> {
-    let bind_hub = |index| {
-        let port = match args.hub_listen.port() {
-            0 => 0,
-            first => {
-                first.checked_add(index).context("--hub-listen leaves too few ports for --hubs")?
-            }
-        };
-        bind(SocketAddr::new(args.hub_listen.ip(), port), "--hub-listen")
+fn welcome(args: &StandaloneArgs, proxy: &BoundProxy, directory: &Path) {
+    let server = match proxy.native.to_string() {
+        address if address == DEFAULT_SERVER => String::new(),
+        address => format!(" --server {address}"),
     };
-    (0..args.hubs).map(bind_hub).collect()
+    let scheme = if args.security.is_tls_required() { "https" } else { "http" };
+    process::tell(format_args!(
+        "Data directory: {}\nStatus page: {scheme}://{}/\nNext, in another terminal:\n  \
+         owlpost pub greetings hello{server}\n  owlpost sub greetings{server}",
+        directory.display(),
+        proxy.admin.unwrap_or(proxy.http)
+    ));
+}
+
+struct BoundHub {
+    ports: Ports,
+    address: String,
+    /// Its port for TLS only.
+    tls: Option<SocketAddr>,
+    /// That one, or else its main port if that takes TLS.
+    tls_port: Option<u16>,
+}
+
+impl BoundHub {
+    fn bind(
+        args: &StandaloneArgs,
+        security: &Security,
+        in_process: &mut InProcess,
+        index: u16,
+    ) -> Result<Self> {
+        let mut ports = Ports::default();
+        let mut bind = |first: SocketAddr, flag: &str, offer| {
+            let port = match first.port() {
+                0 => 0,
+                port => port
+                    .checked_add(index)
+                    .with_context(|| format!("{flag} leaves too few ports for --hubs"))?,
+            };
+            let (port, bound) = security.bind(SocketAddr::new(first.ip(), port), flag, offer)?;
+            ports.native.push(port);
+            anyhow::Ok(bound)
+        };
+        let main = bind(args.hub_listen, "--hub-listen", Offer::Data)?;
+        let tls = args
+            .hub_tls_listen
+            .map(|first| bind(first, "--hub-tls-listen", Offer::DataOverTlsOnly));
+        let (address, tls) = (advertised(args, main)?, tls.transpose()?);
+        ports.native.push(in_process.listen(&address));
+        Ok(Self {
+            ports,
+            address,
+            tls,
+            tls_port: security.has_tls().then(|| tls.unwrap_or(main).port()),
+        })
+    }
 }
 
 /// The address at which others reach the hub that listens on `bound`.
@@ -97,7 +155,7 @@ fn advertised(args: &StandaloneArgs, bound: SocketAddr) -> Result<String> {
         if bound.ip().is_unspecified() && args.hubs > 1 {
             bail!("hubs that listen on {} need --advertise HOST for their redirects", bound.ip());
         }
-        // A lone hub never redirects, so only its own proxy dials this.
+        // A lone hub never redirects, so this is only a name.
         return Ok(bound.to_string());
     };
     if let Ok(ip) = host.trim_matches(['[', ']']).parse::<Ipv6Addr>() {

@@ -81,9 +81,9 @@ async fn reclaim(operator: Arc<Operator>, interval: Duration) {
 fn report(topic: &Topic, result: Result<(), Error>) {
     match result {
         Err(error) if !error.kind().is_transient() => {
-            tracing::warn!(?topic, %error, "cannot apply retention")
+            tracing::warn!(topic = topic.as_str(), %error, "cannot apply retention")
         }
-        Err(error) => tracing::debug!(?topic, %error, "cannot apply retention yet"),
+        Err(error) => tracing::debug!(topic = topic.as_str(), %error, "cannot apply retention yet"),
         Ok(()) => {}
     }
 }

@@ -1,4 +1,4 @@
-//! Lists hubs and topics.
+//! Lists hubs, topics and takeovers.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -42,9 +42,7 @@ pub(super) async fn hub(
     drain: Option<bool>,
     limit: usize,
 ) -> Result<AdminReply, Error> {
-    if address != ownership.me.address {
-        return check_hub(ownership, address).await.and(Err(Error::not_owner(address)));
-    }
+    redirect_unless_here(ownership, address).await?;
     if let Some(is_draining) = drain {
         ownership.set_draining(is_draining).await?;
     }
@@ -56,6 +54,19 @@ pub(super) async fn hub(
         is_executor,
     ));
     Ok(reply)
+}
+
+/// Answers for this hub, or redirects to the one at `address`.
+pub(super) async fn takeovers(ownership: &Ownership, address: &str) -> Result<AdminReply, Error> {
+    redirect_unless_here(ownership, address).await?;
+    Ok(ownership.environment.feed.takeovers().into_iter().collect())
+}
+
+async fn redirect_unless_here(ownership: &Ownership, address: &str) -> Result<(), Error> {
+    if address == ownership.me.address {
+        return Ok(());
+    }
+    check_hub(ownership, address).await.and(Err(Error::not_owner(address)))
 }
 
 pub(super) async fn topics(operator: &Operator, page: &Page) -> Result<AdminReply, Error> {

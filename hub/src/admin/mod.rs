@@ -4,6 +4,7 @@
 //! the hubs, so it does not matter which hub that is, or when it changes.
 
 mod chores;
+mod colleagues;
 mod lease;
 mod listing;
 mod operator;
@@ -12,6 +13,7 @@ mod requests;
 
 use std::{sync::Arc, time::Duration};
 
+pub(crate) use colleagues::Colleagues;
 use operator::Operator;
 use owlpost::Client;
 use owlpost_procedure::Executor;
@@ -34,8 +36,9 @@ pub(crate) struct Admin {
 
 impl Admin {
     /// A client that starts from the hub itself.
-    pub(crate) fn client(config: &HubConfig) -> Result<Client, StoreError> {
+    pub(crate) fn client(config: &HubConfig, token: &str) -> Result<Client, StoreError> {
         let builder = Client::builder(&config.address)
+            .token(token)
             .dialer(config.dialer.clone())
             .random(config.random.clone());
         // One slow call must not cost the others their connection. Heartbeats find a dead hub.
@@ -68,6 +71,9 @@ impl Admin {
             AdminRequest::Topics(page) => listing::topics(operator, &page).await,
             AdminRequest::Hub { address, drain, limit } => {
                 listing::hub(&operator.ownership, &address, drain, limit as usize).await
+            }
+            AdminRequest::Takeovers(address) => {
+                listing::takeovers(&operator.ownership, &address).await
             }
             AdminRequest::Procedure(request) => {
                 requests::answer(&self.executor().await?, operator, request).await

@@ -51,7 +51,7 @@ impl Tenure {
                 Err(error) => {
                     // An outage is reported once, and not for each request.
                     if self.ownership.check_fitness().is_ok() {
-                        tracing::warn!(topic = ?self.topic, %error, "cannot acquire a topic");
+                        tracing::warn!(topic = self.topic.as_str(), %error, "cannot acquire a topic");
                     }
                     return Err(error.into());
                 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use owlpost_protocol::Error;
-use owlpost_server::Readiness;
+use owlpost_server::http::Readiness;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Ownership;

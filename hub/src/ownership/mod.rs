@@ -69,6 +69,7 @@ impl Deref for Held {
 
 pub(crate) struct Ownership {
     pub(crate) me: HubId,
+    token_digest: Vec<u8>,
     pub(crate) logs: Arc<dyn LogStore>,
     pub(crate) metadata: Arc<dyn Metadata>,
     pub(crate) environment: Arc<Environment>,
@@ -85,13 +86,19 @@ pub(crate) struct Ownership {
 impl Ownership {
     pub(crate) async fn join(
         config: HubConfig,
+        token_digest: Vec<u8>,
         logs: Arc<dyn LogStore>,
         metadata: Arc<dyn Metadata>,
     ) -> Result<Arc<Self>, StoreError> {
-        let me = HubId { address: config.address.clone(), incarnation: config.random.next_u64() };
+        let me = HubId {
+            address: config.address.clone(),
+            incarnation: config.random.next_u64(),
+            tls_port: config.tls_port.map(Into::into),
+        };
         let ownership = Self {
             placement: Mutex::new(Placement::new(me.clone())),
             me,
+            token_digest,
             logs,
             metadata,
             slots: Mutex::new(Slots::new(config.max_topics)),
@@ -121,6 +128,13 @@ impl Ownership {
     /// The topics that are being served, in order.
     pub(crate) fn topics(&self) -> Vec<Topic> {
         self.slots.lock().all_owned().into_iter().map(|(topic, _)| topic).collect()
+    }
+
+    /// Adds the topics that are being served to the metrics.
+    pub(crate) fn report_topics(&self) {
+        let topics = self.slots.lock().all_owned();
+        let backlogs = topics.iter().flat_map(|(_, held)| held.backlogs());
+        self.environment.feed.meters.report_topics(topics.len(), backlogs);
     }
 
     /// How many topics are being loaded, and will then be served here.
@@ -194,6 +208,7 @@ impl Ownership {
             is_leaving: self.stopping.is_cancelled(),
             is_unfit: self.logs.check().is_err(),
             is_draining: self.is_draining.load(Relaxed),
+            token_digest: self.token_digest.clone(),
         }
     }
 

@@ -121,7 +121,7 @@ mod tests {
     use super::*;
 
     fn hub(address: &str, incarnation: u64) -> HubId {
-        HubId { address: address.into(), incarnation }
+        HubId { address: address.into(), incarnation, tls_port: None }
     }
 
     fn member(address: &str, load: u64) -> Member {

@@ -1,6 +1,6 @@
 //! What hubs tell each other through the metadata store. A free topic has no record.
 
-use owlpost_protocol::Topic;
+use owlpost_protocol::{Error, Topic};
 use prost::Message;
 
 use crate::store::record::Record;
@@ -18,6 +18,16 @@ pub(crate) struct HubId {
     pub(crate) address: String,
     #[prost(fixed64, tag = "2")]
     pub(crate) incarnation: u64,
+    #[prost(uint32, optional, tag = "3")]
+    pub(crate) tls_port: Option<u32>,
+}
+
+impl HubId {
+    /// Sends a client to this hub.
+    pub(crate) fn redirect(self) -> Error {
+        let tls_port = self.tls_port.and_then(|port| port.try_into().ok());
+        Error::not_owner(self.address).with_owner_tls_port(tls_port)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -56,6 +66,9 @@ pub(crate) struct Member {
     pub(crate) is_unfit: bool,
     #[prost(bool, tag = "5")]
     pub(crate) is_draining: bool,
+    /// The SHA-256 of the token with which it calls the other hubs.
+    #[prost(bytes = "vec", tag = "6")]
+    pub(crate) token_digest: Vec<u8>,
 }
 
 impl Member {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use owlpost_protocol::{EndReason, Error, Topic};
+use owlpost_protocol::{EndReason, Topic};
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -40,7 +40,7 @@ impl Tenure {
         // Boxed, or every idle topic's task would keep the room that acquiring takes.
         let (callers, refusal) = match Box::pin(self.acquire()).await {
             Ok(Acquisition::Owned(held)) => return self.hold(held).await,
-            Ok(Acquisition::Elsewhere(hub)) => (self.give_up(true), Error::not_owner(hub.address)),
+            Ok(Acquisition::Elsewhere(hub)) => (self.give_up(true), hub.redirect()),
             Ok(Acquisition::Unwanted) => return drop(self.give_up(false)),
             Ok(Acquisition::Missing) => {
                 let callers = self.give_up(false);
@@ -75,7 +75,7 @@ impl Tenure {
 
     async fn hold(&self, held: Arc<Held>) {
         let Self { ownership, topic, .. } = self;
-        tracing::debug!(?topic, hub = ownership.me.address, "acquired a topic");
+        tracing::debug!(topic = topic.as_str(), hub = ownership.me.address, "acquired a topic");
         ownership.load.send_modify(|load| *load += 1);
         {
             // Served under the lock, so that no later request of theirs can get in front.
@@ -99,16 +99,16 @@ impl Tenure {
                 Exit::HandOver(to) => (EndReason::Moved, Box::pin(self.choose_heir(to)).await),
                 Exit::Deleted => (EndReason::Deleted, None),
                 Exit::Failed(error) => {
-                    tracing::warn!(?topic, %error, "releasing a topic whose log has failed");
+                    tracing::warn!(topic = topic.as_str(), %error, "releasing a topic whose log has failed");
                     (EndReason::Moved, None)
                 }
             },
             () = self.displaced(&held) => {
-                tracing::warn!(?topic, "releasing a topic that another hub has taken");
+                tracing::warn!(topic = topic.as_str(), "releasing a topic that another hub has taken");
                 (EndReason::Moved, None)
             }
             () = self.release_when_idle(&held) => {
-                tracing::debug!(?topic, "unloading an idle topic");
+                tracing::debug!(topic = topic.as_str(), "unloading an idle topic");
                 (EndReason::Moved, None)
             }
         };

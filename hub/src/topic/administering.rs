@@ -127,17 +127,25 @@ impl Serving {
         page.map(|(id, subscription)| self.row(id, subscription)).collect()
     }
 
-    fn row(&self, id: &SubscriberId, subscription: &Subscription) -> (SubscriptionInfo, MessageId) {
+    /// The first message of a subscription's backlog, and their number.
+    pub(super) fn backlog(&self, subscription: &Subscription) -> (MessageId, u64) {
         let (config, last_id) = (&self.environment.config.retention, self.delivery.last_id);
         let first = self.state.first_id().max(config.done_with(subscription, last_id) + 1);
+        (first, (last_id + 1).saturating_sub(first))
+    }
+
+    fn row(&self, id: &SubscriberId, subscription: &Subscription) -> (SubscriptionInfo, MessageId) {
+        let (config, (first, backlog)) =
+            (&self.environment.config.retention, self.backlog(subscription));
         let mut info = SubscriptionInfo::default();
         (info.name, info.acked, info.delivered) =
             (id.to_string(), subscription.cursor, subscription.cursor);
-        info.backlog = (last_id + 1).saturating_sub(first);
+        info.backlog = backlog;
         (info.bound, info.expiry) =
             (config.bound(&subscription.preferences), config.expiry(&subscription.preferences));
         if let Some(occupant) = self.seats.get(id).and_then(|seat| seat.occupant.as_ref()) {
-            (info.mode, info.label) = (Some(occupant.mode), occupant.label.clone());
+            (info.mode, info.label, info.peer) =
+                (Some(occupant.mode), occupant.label.clone(), occupant.peer);
             let sent =
                 self.delivery.attachments.get(&occupant.key).map_or(0, |a| a.pace.next_id() - 1);
             info.delivered = info.delivered.max(sent);
@@ -170,7 +178,12 @@ impl Serving {
         }
         // No attachment so far has this number, so none of their acks can undo the seek.
         let acks_from = AttachmentNumber::new(self.epoch, self.last_counter + 1);
-        let moved = Subscription { cursor: id - 1, acks_from, ..subscription.clone() };
+        let moved = Subscription {
+            cursor: id - 1,
+            acks_from,
+            sought_at: Some(acks_from),
+            ..subscription.clone()
+        };
         let change = Change::Subscription(store_subscription(subscriber, &moved));
         self.recorder.append(&self.state, change, Urgency::Bookkeeping)?;
         self.state.subscriptions.insert(subscriber.clone(), moved);

@@ -1,6 +1,6 @@
 //! Handles attaches, acks, detaches and unsubscribes, as `rules` decides them.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use owlpost_protocol::{
     Ack, Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, MessageId, Mode,
@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use super::{
     delivery::{Attachment, AttachmentKey},
     entry::Change,
+    feed::{self, Subject},
     pace::Pace,
     rules::{self, Occupancy, Subscription},
     serving::{Deferred, Serving, Unlogged},
@@ -36,6 +37,7 @@ pub(super) struct Occupant {
     pub(super) key: AttachmentKey,
     pub(super) mode: Mode,
     pub(super) label: String,
+    pub(super) peer: Option<SocketAddr>,
 }
 
 struct Waiter {
@@ -75,7 +77,9 @@ pub(super) fn missing(subscriber: &SubscriberId) -> Error {
 impl Serving {
     pub(super) fn attach(&mut self, attach: Box<Attach>, responder: Responder) {
         let refusal = match wanted_key(&responder).and_then(|key| Ok((key, self.admit(&attach)?))) {
-            Ok((key, attached)) => return self.seat(key, *attach, attached, responder),
+            Ok((key, (attached, reason))) => {
+                return self.seat(key, *attach, attached, reason, responder);
+            }
             Err(refusal) => refusal,
         };
         let is_stock_and_busy = attach.ticket.is_none() && refusal.kind() == ErrorKind::Busy;
@@ -90,8 +94,8 @@ impl Serving {
     }
 
     /// Judges an attach and, if it may go ahead, records it and displaces the holder. A refusal has
-    /// changed nothing.
-    fn admit(&mut self, attach: &Attach) -> Result<Attached, Error> {
+    /// changed nothing. Also returns the log's word for what has happened.
+    fn admit(&mut self, attach: &Attach) -> Result<(Attached, &'static str), Error> {
         let subscriber = &attach.subscriber;
         let existing = self.state.subscriptions.get(subscriber);
         let displacement =
@@ -104,13 +108,23 @@ impl Serving {
         };
         self.last_counter += 1;
 
-        let mut attached = Attached::new(number, subscription.cursor.saturating_add(1));
+        let mut attached =
+            Attached::new(number, subscription.next_id(attach.received, self.delivery.last_id));
         attached.acks_from = subscription.acks_from;
         attached.preferences = subscription.preferences.clone();
         // The creator's retry says so too, since its first answer was lost.
         attached.created = is_new
             || (subscription.creation.id == attach.holder
                 && attach.ticket.is_some_and(|ticket| ticket.first.is_none()));
+        let reason = match displacement {
+            Some(EndReason::Killed) => "takeover",
+            _ if is_new => "created",
+            _ if attach.ticket.is_some_and(|ticket| ticket.first.is_some()) => "resumed",
+            _ => "attached",
+        };
+        if displacement == Some(EndReason::Killed) {
+            self.note_takeover(attach, number);
+        }
         // First, because the end of an attachment starts its subscription's idle time.
         if let (Some(reason), Some(key)) = (displacement, self.occupant_key(subscriber)) {
             self.end(key, reason);
@@ -121,7 +135,21 @@ impl Serving {
             self.log_later(subscriber, Unlogged::Everything);
             let _ = self.log_changes(subscriber, Urgency::Ordinary);
         }
-        Ok(attached)
+        Ok((attached, reason))
+    }
+
+    fn note_takeover(&self, attach: &Attach, number: AttachmentNumber) {
+        let Some(loser) =
+            self.seats.get(&attach.subscriber).and_then(|seat| seat.occupant.as_ref())
+        else {
+            return;
+        };
+        self.environment.feed.taken_over(
+            Subject { topic: &self.name, subscriber: &attach.subscriber, number },
+            self.environment.config.clock.now(),
+            feed::holder(&loser.label, loser.peer),
+            feed::holder(&attach.label, attach.peer),
+        );
     }
 
     fn create(&mut self, attach: &Attach, number: AttachmentNumber) -> Result<Subscription, Error> {
@@ -143,13 +171,15 @@ impl Serving {
         key: AttachmentKey,
         attach: Attach,
         attached: Attached,
+        reason: &str,
         responder: Responder,
     ) {
-        let Attach { subscriber, mode, label, credit, .. } = attach;
-        let number = attached.number;
-        tracing::debug!(topic = ?self.name, ?subscriber, %number, ?mode, ?label, "attached");
+        let Attach { subscriber, mode, label, peer, credit, .. } = attach;
+        let (number, occupant) = (attached.number, Occupant { key, mode, label, peer });
+        let subject = Subject { topic: &self.name, subscriber: &subscriber, number };
+        self.environment.feed.attached(subject, &occupant, reason);
         let seat = self.seats.entry(subscriber.clone()).or_default();
-        seat.occupant = Some(Occupant { key, mode, label });
+        seat.occupant = Some(occupant);
         let is_durable = seat.created_by <= self.durable_end();
 
         let mut limits = Preferences::default();
@@ -158,7 +188,7 @@ impl Serving {
         let pace = Pace::new(attached.next_id, credit, &limits);
         let (channel, subscriber) = (responder.channel().clone(), Some(subscriber));
         let attachment = Attachment::new(channel, number, subscriber, pace);
-        self.delivery.attachments.insert(key, attachment);
+        self.insert(key, attachment);
         let answer = Deferred::Attached(key, responder, Reply::Attached(attached));
         if is_durable { self.carry_out(answer) } else { self.defer(answer) }
     }
@@ -194,7 +224,7 @@ impl Serving {
         let pace = Pace::new(next_id, read.credit, &Preferences::default());
         let channel = responder.channel().clone();
         let attachment = Attachment::new(channel, number, None, pace);
-        self.delivery.attachments.insert(key, attachment);
+        self.insert(key, attachment);
         self.answer_attach(key, responder, Reply::Attached(Attached::new(number, next_id)));
     }
 
@@ -264,7 +294,7 @@ impl Serving {
         self.state.subscriptions.remove(subscriber);
         // The holder stops for good when it hears, so it must not hear of what a crash can undo.
         if let Some(key) = self.occupant_key(subscriber)
-            && let Some(attachment) = self.remove(key, EndReason::Deleted)
+            && let Some(attachment) = self.remove(key, Some(EndReason::Deleted))
         {
             self.defer(Deferred::Deleted(attachment.channel, key.handle));
         }
@@ -272,9 +302,9 @@ impl Serving {
         Ok(Reply::Done)
     }
 
-    /// Ends an attachment that its client has closed or lost.
-    pub(super) fn detach(&mut self, key: AttachmentKey) {
-        let subscriber = self.remove(key, "closed").and_then(|attachment| attachment.subscriber);
+    /// Ends an attachment that its channel has already let go of.
+    pub(super) fn detach(&mut self, key: AttachmentKey, reason: Option<EndReason>) {
+        let subscriber = self.remove(key, reason).and_then(|attachment| attachment.subscriber);
         if let Some(waiter) = subscriber.and_then(|id| self.seats.get_mut(&id)?.waiter.take()) {
             self.attach(waiter.attach, waiter.responder);
         }
@@ -282,7 +312,7 @@ impl Serving {
 
     /// Ends an attachment, and tells its client why.
     pub(super) fn end(&mut self, key: AttachmentKey, reason: EndReason) {
-        if let Some(attachment) = self.remove(key, reason) {
+        if let Some(attachment) = self.remove(key, Some(reason)) {
             attachment.channel.end(key.handle, reason);
         }
     }
@@ -300,14 +330,21 @@ impl Serving {
         }
     }
 
-    fn remove(&mut self, key: AttachmentKey, reason: impl std::fmt::Display) -> Option<Attachment> {
+    fn insert(&mut self, key: AttachmentKey, attachment: Attachment) {
+        self.environment.feed.meters.attached();
+        self.delivery.attachments.insert(key, attachment);
+    }
+
+    /// There is no `reason` if the client has closed it.
+    fn remove(&mut self, key: AttachmentKey, reason: Option<EndReason>) -> Option<Attachment> {
         let attachment = self.delivery.attachments.remove(&key)?;
+        self.environment.feed.meters.detached(reason);
         if let Some(subscriber) = &attachment.subscriber
-            && let Some(Occupant { label, .. }) =
+            && let Some(occupant) =
                 self.seats.get_mut(subscriber).and_then(|seat| seat.occupant.take())
         {
-            let number = attachment.number;
-            tracing::debug!(topic = ?self.name, ?subscriber, %number, %reason, ?label, "detached");
+            let subject = Subject { topic: &self.name, subscriber, number: attachment.number };
+            self.environment.feed.detached(subject, &occupant, reason);
             self.mark_idle(subscriber);
         }
         Some(attachment)

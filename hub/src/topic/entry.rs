@@ -105,6 +105,9 @@ pub(super) struct Snapshot {
     pub(super) subscriptions: Vec<StoredSubscription>,
     #[prost(message, repeated, tag = "5")]
     pub(super) producers: Vec<StoredProducer>,
+    /// The idempotency keys, as `keys` packs them.
+    #[prost(bytes = "vec", tag = "6")]
+    pub(super) keys: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Message)]
@@ -119,6 +122,17 @@ pub(super) struct BatchHead {
     pub(super) sequence: Option<StoredSequence>,
     #[prost(uint64, tag = "5")]
     pub(super) bytes: u64,
+    #[prost(message, optional, tag = "6")]
+    pub(super) key: Option<StoredKey>,
+}
+
+/// The first bytes of the SHA-256 of an idempotency key, and of its message's record.
+#[derive(Clone, Copy, Message)]
+pub(super) struct StoredKey {
+    #[prost(message, required, tag = "1")]
+    pub(super) key: Id,
+    #[prost(fixed64, tag = "2")]
+    pub(super) content: u64,
 }
 
 #[derive(Clone, Copy, Message)]
@@ -180,6 +194,8 @@ pub(super) struct StoredSubscription {
     pub(super) expiry_micros: Option<u64>,
     #[prost(uint64, optional, tag = "11")]
     pub(super) idle_since_micros: Option<u64>,
+    #[prost(message, optional, tag = "12")]
+    pub(super) sought_at: Option<Number>,
 }
 
 #[derive(Message)]

@@ -9,7 +9,9 @@ mod attaching;
 mod cache;
 mod delivery;
 mod entry;
+mod feed;
 mod history;
+mod keys;
 mod pace;
 mod producers;
 mod publishing;
@@ -28,10 +30,11 @@ use std::{
 
 use cache::Cache;
 use delivery::{AttachmentKey, Errand};
+use feed::Feed;
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use history::History;
 use owlpost_protocol::{EndReason, Handle, Topic, frame::Flow};
-use owlpost_server::Call;
+use owlpost_server::{Call, Role};
 use parking_lot::Mutex;
 use recorder::Recorder;
 use serving::Serving;
@@ -60,6 +63,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 /// What all of a hub's topics share.
 pub(crate) struct Environment {
     pub(crate) config: HubConfig,
+    pub(crate) feed: Feed,
     cache: Cache,
     reads: Semaphore,
 }
@@ -68,7 +72,8 @@ impl Environment {
     pub(crate) fn new(config: HubConfig) -> Self {
         // A read must survive in the cache until it has been delivered.
         let cache = Cache::new(config.cache_bytes.max(MAX_READS * READ_BYTES));
-        Self { config, cache, reads: Semaphore::new(MAX_READS) }
+        let feed = Feed::new(config.server.metrics.meters(Role::Hub));
+        Self { config, feed, cache, reads: Semaphore::new(MAX_READS) }
     }
 
     pub(crate) fn now_micros(&self) -> u64 {
@@ -123,8 +128,14 @@ impl OwnedTopic {
         self.with(|serving| serving.flow(channel_id, flows));
     }
 
-    pub(crate) fn detach(&self, channel_id: u64, handle: Handle) {
-        self.with(|serving| serving.detach(AttachmentKey { channel_id, handle }));
+    pub(crate) fn detach(&self, channel_id: u64, handle: Handle, reason: Option<EndReason>) {
+        self.with(|serving| serving.detach(AttachmentKey { channel_id, handle }, reason));
+    }
+
+    /// The backlog of each subscription.
+    pub(crate) fn backlogs(&self) -> Vec<u64> {
+        let serving = self.serving.lock();
+        serving.state.subscriptions.values().map(|each| serving.backlog(each).1).collect()
     }
 
     /// Whether it has had no attachment and no request since this was last asked.

@@ -155,7 +155,7 @@ mod tests {
                         time_micros: 0,
                         count: 2,
                         sequence,
-                        bytes: 0,
+                        ..Default::default()
                     });
                     self.last_id += 2;
                     Ok(first_id)

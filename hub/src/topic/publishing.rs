@@ -1,9 +1,10 @@
 //! Handles publishes.
 
-use owlpost_protocol::{Batch, Error, Publish, Published, Reply};
+use owlpost_protocol::{Batch, Error, ErrorKind, Publish, Published, Reply};
 
 use super::{
-    entry::{BatchHead, StoredSequence},
+    entry::{BatchHead, StoredSequence, to_micros},
+    keys,
     producers::Novelty,
     serving::{Deferred, Serving},
 };
@@ -19,13 +20,22 @@ impl Serving {
         let published =
             |id, is_repeat| Ok(Reply::Published(Published::new(id, is_repeat, lifetime)));
 
-        if let Some(sequence) = &publish.sequence {
-            self.state.producers.expire(time_micros, lifetime);
-            let novelty =
-                self.state.producers.check(sequence, count, lifetime, config.max_producers)?;
-            if let Novelty::Repeat(first_id) = novelty {
-                return published(first_id, true);
+        self.state.keys.expire(time_micros.saturating_sub(to_micros(config.key_window)));
+        let key = publish.key.as_ref().map(|key| keys::digest(key, &publish.records));
+        let novelty = match (&publish.sequence, key) {
+            (None, None) => Novelty::New,
+            (Some(sequence), None) => {
+                self.state.producers.expire(time_micros, lifetime);
+                self.state.producers.check(sequence, count, lifetime, config.max_producers)?
             }
+            (None, Some(key)) if count == 1 => self.state.keys.check(key, config.max_keys)?,
+            _ => {
+                let why = "an idempotency key is for one message, without a sequence";
+                return Err(Error::new(ErrorKind::Invalid, why));
+            }
+        };
+        if let Novelty::Repeat(first_id) = novelty {
+            return published(first_id, true);
         }
         publish.records.check_properties()?;
 
@@ -36,7 +46,7 @@ impl Serving {
             first: sequence.first,
         });
         let bytes = publish.records.as_bytes().len() as u64;
-        let head = BatchHead { first_id, time_micros, count, sequence, bytes };
+        let head = BatchHead { first_id, time_micros, count, sequence, bytes, key };
         // The state changes only once the log has taken the batch, so that the retry of a refused
         // one is not mistaken for a repeat.
         self.recorder.append_batch(&self.state, head, publish.records.as_bytes())?;

@@ -26,6 +26,8 @@ pub(super) struct Subscription {
     pub(super) latest: Holder,
     /// Acks count from this attachment on: the first since the holder last changed.
     pub(super) acks_from: AttachmentNumber,
+    /// What attachments before this one delivered says nothing of where to go on: a seek came after.
+    pub(super) sought_at: Option<AttachmentNumber>,
     /// When its last attachment ended. `None` while one lasts, or if its owner crashed meanwhile.
     pub(super) idle_since_micros: Option<u64>,
 }
@@ -105,6 +107,7 @@ impl Subscription {
             newest: creation,
             latest: creation,
             acks_from: number,
+            sought_at: None,
             idle_since_micros: None,
         }
     }
@@ -134,6 +137,13 @@ impl Subscription {
         }
         next.latest = Holder { id: attach.holder, number };
         Ok(next)
+    }
+
+    /// The first message to deliver to a holder that has `received` some without acknowledging them.
+    pub(super) fn next_id(&self, received: Option<Position>, last_id: MessageId) -> MessageId {
+        let counts_from = self.sought_at.unwrap_or(self.creation.number);
+        let received = received.filter(|position| position.number >= counts_from);
+        self.cursor.max(received.map_or(0, |position| position.id.min(last_id))).saturating_add(1)
     }
 
     /// Moves the cursor forwards to `position`, and says whether it moved.

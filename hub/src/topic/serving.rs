@@ -122,14 +122,17 @@ impl Serving {
         self.answer(responder, result);
     }
 
-    /// Refuses at once. A success promises durability, so it waits. So does an absence: it may rest
-    /// on a deletion that is not durable yet, or on this hub not knowing that it has been replaced.
+    /// Refuses at once. A success promises durability, so it waits. So does an absence or a reused
+    /// key: it may rest on what is not durable yet, or on this hub not knowing that it has been replaced.
     pub(super) fn answer(&mut self, responder: Responder, result: Result<Reply, Error>) {
         match result.as_ref().map_err(Error::kind) {
             Ok(_) => {}
-            Err(ErrorKind::NotFound | ErrorKind::Deleted | ErrorKind::UnknownProducer) => {
-                self.test_fence()
-            }
+            Err(
+                ErrorKind::NotFound
+                | ErrorKind::Deleted
+                | ErrorKind::UnknownProducer
+                | ErrorKind::KeyReused,
+            ) => self.test_fence(),
             Err(_) => return responder.send(result),
         }
         self.defer(Deferred::Answer(responder, result));
@@ -186,7 +189,7 @@ impl Serving {
                 // Retention has overtaken the read, and its attachments move on.
                 return Vec::new();
             }
-            tracing::error!(topic = ?self.name, id, %error, "cannot read a message");
+            tracing::error!(topic = self.name.as_str(), id, %error, "cannot read a message");
             let is_damage = Error::from(error).kind() == ErrorKind::Damaged;
             let reason = if is_damage { EndReason::Damaged } else { EndReason::Disconnected };
             self.delivery.awaiting(id).into_iter().for_each(|key| self.end(key, reason));
@@ -266,7 +269,7 @@ impl Serving {
         let keys: Vec<_> = self.delivery.attachments.keys().copied().collect();
         keys.into_iter().for_each(|key| self.end(key, reason));
         if let Err(error) = self.log_all_changes() {
-            tracing::debug!(topic = ?self.name, %error, "the last acks are lost, and their messages will repeat");
+            tracing::debug!(topic = self.name.as_str(), %error, "the last acks are lost, and their messages will repeat");
         }
         self.recorder.snapshot_for_heir(&self.state);
         (self.recorder.end() > self.durable_end).then(|| self.recorder.end() - 1)

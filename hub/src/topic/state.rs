@@ -9,6 +9,7 @@ use super::{
         BatchHead, Change, Keeping, Mark, Snapshot, StoredHolder, StoredSubscription, damaged,
         from_micros, to_micros,
     },
+    keys::Keys,
     producers::Producers,
     rules::{Holder, Subscription},
 };
@@ -22,6 +23,7 @@ pub(super) struct TopicState {
     pub(super) end: Mark,
     pub(super) keeping: Keeping,
     pub(super) producers: Producers,
+    pub(super) keys: Keys,
     pub(super) subscriptions: BTreeMap<SubscriberId, Subscription>,
 }
 
@@ -35,6 +37,7 @@ impl TopicState {
         self.end = self.end.after(head);
         self.keeping.oldest.get_or_insert(self.end);
         self.producers.add_batch(head);
+        self.keys.add_batch(head);
     }
 
     pub(super) fn replay(&mut self, change: Change) -> Result<(), StoreError> {
@@ -46,6 +49,7 @@ impl TopicState {
                     end: snapshot.end,
                     keeping: snapshot.keeping,
                     producers: Producers::restore(snapshot.producers),
+                    keys: Keys::restore(&snapshot.keys),
                     subscriptions: subscriptions.collect::<Result<_, _>>()?,
                 };
             }
@@ -84,6 +88,7 @@ impl TopicState {
                 .map(|(id, s)| store_subscription(id, s))
                 .collect(),
             producers: self.producers.stored(),
+            keys: self.keys.stored(),
         }
     }
 }
@@ -102,6 +107,7 @@ pub(super) fn store_subscription(
         newest: holder(subscription.newest),
         latest: holder(subscription.latest),
         acks_from: subscription.acks_from.into(),
+        sought_at: subscription.sought_at.map(Into::into),
         bound: *bound,
         window: *window,
         expiry_micros: expiry.map(to_micros),
@@ -126,6 +132,7 @@ fn restore_subscription(
         newest: holder(stored.newest),
         latest: holder(stored.latest),
         acks_from: stored.acks_from.into(),
+        sought_at: stored.sought_at.map(Into::into),
         idle_since_micros: stored.idle_since_micros,
     };
     Ok((SubscriberId::new(stored.subscriber).map_err(damaged)?, subscription))

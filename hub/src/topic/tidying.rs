@@ -76,7 +76,11 @@ impl Serving {
         let expired =
             subscriptions.filter(|(_, s)| config.expires_at(s).is_some_and(|time| time <= now));
         for subscriber in expired.map(|(subscriber, _)| subscriber.clone()).collect::<Vec<_>>() {
-            tracing::debug!(topic = ?self.name, ?subscriber, "a subscription has expired");
+            tracing::debug!(
+                topic = self.name.as_str(),
+                subscriber = subscriber.as_str(),
+                "a subscription has expired"
+            );
             self.unsubscribe(&Unsubscribe::new(self.name.clone(), subscriber, None))?;
         }
         Ok(())

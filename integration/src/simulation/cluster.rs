@@ -11,7 +11,7 @@ use owlpost_hub::{
     },
 };
 use owlpost_ledger::simulation::{Cluster, Fate};
-use owlpost_server::Readiness;
+use owlpost_server::http::Readiness;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};

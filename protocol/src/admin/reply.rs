@@ -2,11 +2,12 @@
 
 use std::{
     fmt,
+    net::SocketAddr,
     time::{Duration, SystemTime},
 };
 
 use super::Retention;
-use crate::{MessageId, Mode};
+use crate::{AttachmentNumber, MessageId, Mode};
 
 /// The answer to an admin call: whatever it was about.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,6 +21,8 @@ pub struct AdminReply {
     pub subscriptions: Vec<SubscriptionInfo>,
     /// Procedures.
     pub procedures: Vec<ProcedureInfo>,
+    /// Takeovers.
+    pub takeovers: Vec<TakeoverInfo>,
 }
 
 macro_rules! reply_of {
@@ -32,7 +35,13 @@ macro_rules! reply_of {
     )*};
 }
 
-reply_of!(hubs: HubInfo, topics: TopicInfo, subscriptions: SubscriptionInfo, procedures: ProcedureInfo);
+reply_of! {
+    hubs: HubInfo,
+    topics: TopicInfo,
+    subscriptions: SubscriptionInfo,
+    procedures: ProcedureInfo,
+    takeovers: TakeoverInfo
+}
 
 /// A live hub.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -50,6 +59,15 @@ pub struct HubInfo {
     pub is_leaving: bool,
     /// It cannot reach enough bookies.
     pub is_unfit: bool,
+}
+
+impl HubInfo {
+    /// `leaving`, `unfit`, `drained` or `ready`: the first that is so.
+    pub fn state(&self) -> &'static str {
+        let states =
+            [(self.is_leaving, "leaving"), (self.is_unfit, "unfit"), (self.is_draining, "drained")];
+        states.into_iter().find(|(is_so, _)| *is_so).map_or("ready", |(_, state)| state)
+    }
 }
 
 /// A topic.
@@ -98,10 +116,38 @@ pub struct SubscriptionInfo {
     pub mode: Option<Mode>,
     /// That holder's label.
     pub label: String,
+    /// That holder's address.
+    pub peer: Option<SocketAddr>,
     /// The bound in force, after the hub's default and ceiling.
     pub bound: Option<u32>,
     /// The idle expiry in force, after the hub's default and ceiling.
     pub expiry: Option<Duration>,
+}
+
+/// An attach that killed another holder's attachment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TakeoverInfo {
+    /// When it happened.
+    pub time: SystemTime,
+    /// The subscription's topic.
+    pub topic: String,
+    /// Its subscriber id.
+    pub subscription: String,
+    /// The number of the new attachment.
+    pub number: AttachmentNumber,
+    /// The old holder's label and address.
+    pub from: String,
+    /// The new holder's.
+    pub to: String,
+}
+
+impl Default for TakeoverInfo {
+    fn default() -> Self {
+        let [topic, subscription, from, to] = Default::default();
+        let (time, number) = (SystemTime::UNIX_EPOCH, AttachmentNumber::default());
+        Self { time, topic, subscription, number, from, to }
+    }
 }
 
 /// A procedure, or its result.

@@ -21,6 +21,8 @@ pub enum AdminRequest {
         /// How many names to return.
         limit: u32,
     },
+    /// Asks the hub with this address for its latest takeovers.
+    Takeovers(String),
     /// A call that the topic's owner answers. It never creates the topic.
     Topic(Topic, TopicRequest),
     /// A call that the hub which runs the procedures answers.

@@ -3,7 +3,7 @@
 mod read;
 mod write;
 
-pub use read::{FrameDecoder, FrameError, FrameReader};
+pub use read::{FrameDecoder, FrameError, FrameReader, TLS_HANDSHAKE};
 use tokio::io::{AsyncRead, AsyncWrite};
 pub use write::WriteBuffer;
 

@@ -17,6 +17,11 @@ const MAX_READ_BYTES: usize = 128 << 10;
 /// subscriber's few bytes cannot pin the buffers of a busy shared connection.
 const MIN_SHARED_BYTES: usize = 32 << 10;
 
+const TLS_ALERT: u8 = 21;
+
+/// The first byte of a TLS connection. No frame, HTTP request or PROXY header starts with it.
+pub const TLS_HANDSHAKE: u8 = 22;
+
 const HTTP_METHODS: [&[u8; PREFIX_BYTES]; 10] =
     [b"GET ", b"POST", b"PUT ", b"HEAD", b"DELE", b"OPTI", b"PATC", b"CONN", b"TRAC", b"PRI "];
 
@@ -29,6 +34,9 @@ pub enum FrameError {
     /// The peer answered as an HTTP server does.
     #[error("this is an HTTP port; use the native one")]
     HttpServer,
+    /// The peer began a TLS handshake, or refused to do without one.
+    #[error("one end of the connection uses TLS, and the other does not")]
+    Tls,
     /// A frame has no content.
     #[error("a frame is empty")]
     Empty,
@@ -89,6 +97,9 @@ impl Decoder for FrameDecoder {
             length if length <= MAX_FRAME_BYTES as u64 => length as usize,
             _ if HTTP_METHODS.contains(&prefix) => return Err(FrameError::Http),
             _ if prefix == b"HTTP" => return Err(FrameError::HttpServer),
+            _ if matches!(prefix, [TLS_ALERT | TLS_HANDSHAKE, 3, ..]) => {
+                return Err(FrameError::Tls);
+            }
             length => return Err(FrameError::TooLarge(length)),
         };
         if input.len() < length {

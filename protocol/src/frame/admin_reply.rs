@@ -4,7 +4,7 @@ use super::convert::{
     duration, micros, millis, mode_from_wire, mode_to_wire, status_from_wire, status_to_wire, time,
 };
 use crate::{
-    admin::{AdminReply, HubInfo, ProcedureInfo, SubscriptionInfo, TopicInfo},
+    admin::{AdminReply, HubInfo, ProcedureInfo, SubscriptionInfo, TakeoverInfo, TopicInfo},
     wire::{self, admin_reply as row},
 };
 
@@ -33,6 +33,7 @@ pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
         backlog_age_ms: info.backlog_age.map(millis),
         mode: info.mode.map(mode_to_wire),
         label: info.label,
+        peer: info.peer.as_ref().map(ToString::to_string),
         bound: info.bound,
         expiry_ms: info.expiry.map(millis),
     };
@@ -47,11 +48,20 @@ pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
         submitted_micros: info.submitted.map_or(0, micros),
         finished_micros: info.finished.map(micros),
     };
+    let takeover = |info: TakeoverInfo| row::Takeover {
+        time_micros: micros(info.time),
+        topic: info.topic,
+        subscriber_id: info.subscription,
+        number: info.number.into(),
+        from: info.from,
+        to: info.to,
+    };
     wire::AdminReply {
         hubs: reply.hubs.into_iter().map(hub).collect(),
         topics: reply.topics.into_iter().map(topic).collect(),
         subscriptions: reply.subscriptions.into_iter().map(subscription).collect(),
         procedures: reply.procedures.into_iter().map(procedure).collect(),
+        takeovers: reply.takeovers.into_iter().map(takeover).collect(),
     }
 }
 
@@ -80,6 +90,7 @@ pub(super) fn decode(reply: wire::AdminReply) -> AdminReply {
         backlog_age: row.backlog_age_ms.map(duration),
         mode: row.mode.map(|mode| mode_from_wire(mode).unwrap_or_default()),
         label: row.label,
+        peer: row.peer.and_then(|peer| peer.parse().ok()),
         bound: row.bound,
         expiry: row.expiry_ms.map(duration),
     };
@@ -94,10 +105,19 @@ pub(super) fn decode(reply: wire::AdminReply) -> AdminReply {
         submitted: Some(time(row.submitted_micros)),
         finished: row.finished_micros.map(time),
     };
+    let takeover = |row: row::Takeover| TakeoverInfo {
+        time: time(row.time_micros),
+        topic: row.topic,
+        subscription: row.subscriber_id,
+        number: row.number.into(),
+        from: row.from,
+        to: row.to,
+    };
     AdminReply {
         hubs: reply.hubs.into_iter().map(hub).collect(),
         topics: reply.topics.into_iter().map(topic).collect(),
         subscriptions: reply.subscriptions.into_iter().map(subscription).collect(),
         procedures: reply.procedures.into_iter().map(procedure).collect(),
+        takeovers: reply.takeovers.into_iter().map(takeover).collect(),
     }
 }

@@ -20,6 +20,7 @@ pub(super) fn encode(request: &AdminRequest) -> wire::AdminRequest {
         AdminRequest::Hub { address, drain, limit } => {
             Call::Hub(call::Hub { address, drain, limit })
         }
+        AdminRequest::Takeovers(address) => Call::Takeovers(address),
         AdminRequest::Topic(_, request) => encode_topic_request(request),
         AdminRequest::Procedure(request) => encode_procedure_request(request),
     };
@@ -81,6 +82,7 @@ pub(super) fn decode(request: wire::AdminRequest, topic: &[u8]) -> Result<AdminR
             drain,
             limit: limit.min(Page::MAX_LIMIT),
         }),
+        Call::Takeovers(address) => Ok(AdminRequest::Takeovers(hub(address)?)),
         Call::Describe(_) => about_topic(TopicRequest::Describe),
         Call::Subscriptions(page) => about_topic(TopicRequest::Subscriptions(page.into())),
         Call::Seek(call::Seek { subscriber_id, target }) => {

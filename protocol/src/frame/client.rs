@@ -7,12 +7,13 @@ use prost::Message as _;
 
 use super::{
     REVISION, admin_request,
-    convert::{millis, mode_from_wire, mode_to_wire},
+    convert::{millis, mode_from_wire, mode_to_wire, reason_from_wire, reason_to_wire},
     stock::StockRequest,
 };
 use crate::{
-    Ack, Attach, Error, ErrorKind, Handle, HolderId, MessageId, Operation, ProducerId, Publish,
-    Read, Records, Sequence, SubscriberId, Ticket, Topic, Unsubscribe,
+    Ack, Attach, EndReason, Error, ErrorKind, Handle, HolderId, IdempotencyKey, MessageId,
+    Operation, ProducerId, Publish, Read, Records, Sequence, SubscriberId, Ticket, Token, Topic,
+    Unsubscribe,
     codec::WriteBuffer,
     wire::{self, OperationType, pub_sub_request::Extension},
 };
@@ -45,9 +46,10 @@ pub enum ClientFrame {
     /// Shows that the client is alive.
     Heartbeat,
     /// Asks for an operation.
-    Request(Operation, Route),
-    /// Ends an attachment. It is answered unless its transaction id is 0.
-    Detach(Handle),
+    Request(Operation, Route, Option<Token>),
+    /// Ends an attachment. It is answered unless its transaction id is 0. A proxy gives a reason
+    /// if its client has not asked for this.
+    Detach(Handle, Option<EndReason>),
     /// Grants credit and acknowledges messages. It is never answered.
     Flows(Vec<Flow>),
 }
@@ -80,7 +82,10 @@ impl ClientFrame {
                 })
             }
             Self::Heartbeat => Extension::Heartbeat(wire::Empty {}),
-            Self::Detach(handle) => Extension::Detach(wire::Detach { handle: handle.0 }),
+            Self::Detach(handle, reason) => Extension::Detach(wire::Detach {
+                handle: handle.0,
+                reason: reason.map(reason_to_wire),
+            }),
             Self::Flows(flows) => {
                 let flow = |flow: &Flow| wire::flows::Flow {
                     handle: flow.handle.0,
@@ -89,7 +94,8 @@ impl ClientFrame {
                 };
                 Extension::Flows(wire::Flows { flows: flows.iter().map(flow).collect() })
             }
-            Self::Request(operation, route) => {
+            Self::Request(operation, route, token) => {
+                request.token = token.as_ref().map(|token| token.expose().into());
                 request.topic = operation.topic().map(Topic::to_bytes).unwrap_or_default();
                 request.should_claim = route.should_claim.then_some(true);
                 request.tried_servers = route.tried.iter().cloned().map(Bytes::from).collect();
@@ -114,6 +120,7 @@ fn encode_operation(operation: &Operation) -> Extension {
                 first: sequence.first,
                 in_doubt_ms: sequence.in_doubt_for.map(millis),
             }),
+            idempotency_key: publish.key.as_ref().map(IdempotencyKey::to_bytes),
         }),
         Operation::Attach(attach) => Extension::Attach(Box::new(wire::Attach {
             subscriber_id: attach.subscriber.to_bytes(),
@@ -124,6 +131,8 @@ fn encode_operation(operation: &Operation) -> Extension {
                 first: ticket.first.map(Into::into),
             }),
             acked: attach.acked.map(Into::into),
+            received: attach.received.map(Into::into),
+            peer: attach.peer.as_ref().map(ToString::to_string),
             start: attach.start.into(),
             preferences: (&attach.preferences).into(),
             label: attach.label.clone(),
@@ -176,7 +185,11 @@ impl Received {
             }
             Extension::Heartbeat(_) => return Ok(Self::Extended(ClientFrame::Heartbeat)),
             Extension::Detach(detach) => {
-                return Ok(Self::Extended(ClientFrame::Detach(Handle(detach.handle))));
+                use EndReason::{Disconnected, Expired, ShuttingDown};
+                // The other reasons are the owner's own to give.
+                let reason = (detach.reason.and_then(reason_from_wire))
+                    .filter(|reason| matches!(reason, Disconnected | Expired | ShuttingDown));
+                return Ok(Self::Extended(ClientFrame::Detach(Handle(detach.handle), reason)));
             }
             Extension::Flows(wire::Flows { flows }) => {
                 let flow = |flow: wire::flows::Flow| Flow {
@@ -200,6 +213,7 @@ impl Received {
                     first: sequence.first,
                     in_doubt_for: sequence.in_doubt_ms.map(Duration::from_millis),
                 }),
+                key: publish.idempotency_key.map(IdempotencyKey::new).transpose()?,
             }),
             Extension::Attach(attach) => Operation::Attach(decode_attach(topic()?, *attach)?),
             Extension::Read(read) => Operation::Read(Read {
@@ -219,7 +233,8 @@ impl Received {
                 number: unsubscribe.number.map(Into::into),
             }),
         };
-        Ok(Self::Extended(ClientFrame::Request(operation, route)))
+        let token = request.token.map(Token::new).transpose()?;
+        Ok(Self::Extended(ClientFrame::Request(operation, route, token)))
     }
 }
 
@@ -234,6 +249,8 @@ fn decode_attach(topic: Topic, attach: wire::Attach) -> Result<Box<Attach>, Erro
         holder: HolderId(attach.holder.into()),
         ticket: attach.ticket.map(|t| Ticket::new(t.latest.into(), t.first.map(Into::into))),
         acked: attach.acked.map(Into::into),
+        received: attach.received.map(Into::into),
+        peer: attach.peer.and_then(|peer| peer.parse().ok()),
         start: attach.start.try_into()?,
         preferences: attach.preferences.into(),
         label: attach.label,

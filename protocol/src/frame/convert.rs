@@ -77,6 +77,9 @@ same_variants!(
         LimitReached,
         StorageFull,
         Damaged,
+        Unauthenticated,
+        Forbidden,
+        KeyReused,
     ]
 );
 
@@ -116,8 +119,7 @@ pub(super) fn stock_refusal(txn_id: u64, error: &Error) -> wire::PubSubResponse 
         ErrorKind::NotOwner => Status::NotResponsibleForTopic,
         _ => Status::ServiceDown,
     };
-    // A redirect's text is `host:port:tlsPort`, where -1 says that there is no TLS port.
-    let text = error.owner().map_or_else(|| error.message().into(), |owner| format!("{owner}:-1"));
+    let text = error.stock_owner().unwrap_or_else(|| error.message().into());
     wire::PubSubResponse { status_code: status as i32, status_msg: Some(text), ..response(txn_id) }
 }
 

@@ -7,6 +7,7 @@
 //! | [`DeadlineLayer`] | bounds the whole request, its wait for a slot and its retries included |
 //! | [`InFlightLimitLayer`] | bounds the requests under way |
 //! | [`RetryLayer`] | repeats what is safe to repeat, with backoff and a budget |
+//! | [`TokenLayer`] | adds the token, and fetches another when it is refused |
 //! | [`AttemptTimeoutLayer`] | gives up on a silent server, and discards the connection |
 //! | [`RedirectLayer`] | finds the topic's owner, and remembers it |
 //! | [`Pool`] | one connection per server |
@@ -22,6 +23,7 @@ mod deadline;
 mod expiring;
 mod redirect;
 mod retry;
+mod token;
 mod trace;
 
 pub use attempt_timeout::{AttemptTimeout, AttemptTimeoutLayer};
@@ -29,6 +31,7 @@ pub use deadline::{Deadline, DeadlineLayer};
 pub use expiring::Expiring;
 pub use redirect::{Redirect, RedirectLayer};
 pub use retry::{RetryLayer, RetryPolicy};
+pub use token::{TokenLayer, WithToken};
 pub use tower::limit::ConcurrencyLimitLayer as InFlightLimitLayer;
 pub use trace::{Trace, TraceLayer};
 

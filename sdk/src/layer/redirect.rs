@@ -1,6 +1,9 @@
 use std::{
     collections::HashMap,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     task::{Context, Poll},
 };
 
@@ -34,7 +37,18 @@ impl RedirectLayer {
     /// [`ErrorKind::Invalid`] if one of them is not `host:port`.
     pub fn new(seeds: &str) -> Result<Self, Error> {
         let seeds = seeds.split(',').map(check_address).collect::<Result<_, _>>()?;
-        Ok(Self { directory: Arc::new(Directory { seeds, known: Mutex::default() }) })
+        Ok(Self {
+            directory: Arc::new(Directory {
+                seeds,
+                known: Mutex::default(),
+                followed: AtomicU64::new(0),
+            }),
+        })
+    }
+
+    /// How many redirects it has followed.
+    pub fn followed(&self) -> u64 {
+        self.directory.followed.load(Relaxed)
     }
 }
 
@@ -63,6 +77,7 @@ impl<S> Layer<S> for RedirectLayer {
 struct Directory {
     seeds: Vec<Arc<str>>,
     known: Mutex<Known>,
+    followed: AtomicU64,
 }
 
 #[derive(Debug, Default)]
@@ -188,6 +203,7 @@ impl Journey {
             "too many redirects"
         } else {
             tracing::debug!(from = %self.server, to = %owner, "redirected");
+            self.directory.followed.fetch_add(1, Relaxed);
             return Ok(owner);
         };
         let hops = format!("{problem}: {} -> {owner}", route.tried.join(" -> "));

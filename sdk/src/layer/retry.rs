@@ -19,8 +19,8 @@ const SHORTEST_ATTEMPT: Duration = Duration::from_millis(100);
 /// Repeats requests that failed for a passing reason, with jittered backoff, until their deadline.
 ///
 /// Retries may add a fifth to the requests of the last ten seconds, plus 100 a second; past that
-/// budget, failures go straight to the caller. Publishes are never repeated here: see
-/// [the module](super).
+/// budget, failures go straight to the caller. A [`Publisher`](crate::Publisher)'s batches are never
+/// repeated here: see [the module](super).
 #[derive(Clone, Debug)]
 pub struct RetryLayer {
     policy: RetryPolicy,
@@ -67,9 +67,13 @@ impl<T> Policy<Request, T, Error> for RetryPolicy {
         // A ping asks whether anyone is there, and a refused dial is the answer.
         let is_answer =
             request.operation == Operation::Ping && error.kind() == ErrorKind::Unreachable;
-        // Repeated, this could delete a subscription that somebody has made in the meantime.
         let is_unsafe = self.is_in_doubt
-            && matches!(&request.operation, Operation::Unsubscribe(u) if u.number.is_none());
+            && match &request.operation {
+                // Repeated, it could delete a subscription that somebody has made in the meantime.
+                Operation::Unsubscribe(unsubscribe) => unsubscribe.number.is_none(),
+                Operation::Publish(publish) => publish.key.is_none(),
+                _ => false,
+            };
         if is_answer || is_unsafe || !error.kind().is_transient() {
             return None;
         }
@@ -83,6 +87,8 @@ impl<T> Policy<Request, T, Error> for RetryPolicy {
     }
 
     fn clone_request(&mut self, request: &Request) -> Option<Request> {
-        (!matches!(request.operation, Operation::Publish(_))).then(|| request.clone())
+        let is_numbered =
+            matches!(&request.operation, Operation::Publish(publish) if publish.sequence.is_some());
+        (!is_numbered).then(|| request.clone())
     }
 }

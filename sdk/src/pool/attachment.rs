@@ -60,7 +60,7 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.connection.detach(self.handle, false);
+        self.connection.detach(self.handle, None, false);
     }
 }
 
@@ -95,6 +95,11 @@ impl Attachment {
         .await
     }
 
+    /// The [cost](Batch::cost) of the deliveries that have arrived and not been taken.
+    pub fn buffered_bytes(&self) -> u64 {
+        self.registration.inbox.queue.lock().0.iter().map(Batch::cost).sum()
+    }
+
     /// Adds credit. Each delivery uses up its [cost](Batch::cost).
     pub fn grant(&self, bytes: u64) {
         self.registration.connection.flow(self.registration.handle, bytes, None);
@@ -106,9 +111,10 @@ impl Attachment {
     }
 
     /// Ends the attachment at once. The future completes when the owner has freed the
-    /// subscription, or the connection has been lost.
-    pub fn detach(&self) -> impl Future<Output = ()> + Send + use<> {
-        let exchange = self.registration.connection.detach(self.registration.handle, true);
+    /// subscription, or the connection has been lost. A `reason` is for the owner's log: it says
+    /// that the end client has not asked for this.
+    pub fn detach(&self, reason: Option<EndReason>) -> impl Future<Output = ()> + Send + use<> {
+        let exchange = self.registration.connection.detach(self.registration.handle, reason, true);
         async move {
             if let Some(exchange) = exchange {
                 let _ = exchange.response().await;

@@ -92,7 +92,7 @@ impl Connection {
 
     pub(super) fn send(self: Arc<Self>, request: Request) -> Exchange {
         let inbox = request.operation.attaches().then(Arc::<Inbox>::default);
-        let frame = ClientFrame::Request(request.operation, request.route);
+        let frame = ClientFrame::Request(request.operation, request.route, request.token);
         let (txn_id, reply) = self.write(|state| {
             let (txn_id, reply) = state.begin(&frame);
             state.inboxes.extend(inbox.clone().map(|inbox| (Handle(txn_id), inbox)));
@@ -115,12 +115,17 @@ impl Connection {
     }
 
     /// Ends an attachment unless it has ended already. The server answers if `wants_answer`.
-    pub(super) fn detach(self: &Arc<Self>, handle: Handle, wants_answer: bool) -> Option<Exchange> {
+    pub(super) fn detach(
+        self: &Arc<Self>,
+        handle: Handle,
+        reason: Option<EndReason>,
+        wants_answer: bool,
+    ) -> Option<Exchange> {
         let (txn_id, reply) = self.write(|state| {
             state.inboxes.remove(&handle)?.end(EndReason::Disconnected);
             // The last acks must go ahead of the detach, or they would name nothing.
             state.encode_flows();
-            let frame = ClientFrame::Detach(handle);
+            let frame = ClientFrame::Detach(handle, reason);
             if wants_answer {
                 return Some(state.begin(&frame));
             }

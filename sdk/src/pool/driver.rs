@@ -1,6 +1,6 @@
 //! The task that moves one connection's bytes.
 
-use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
+use std::{convert::Infallible, future::pending, io, sync::Arc, time::Duration};
 
 use futures_util::StreamExt;
 use owlpost_protocol::{
@@ -100,6 +100,10 @@ async fn open(
         ServerFrame::Hello(heartbeat) => {
             Ok((frames, writer, heartbeat.clamp(MIN_HEARTBEAT, MAX_HEARTBEAT)))
         }
+        // Another server may have room, and only *unavailable* makes the client try the next.
+        ServerFrame::Reply(Err(refusal)) if refusal.kind() == ErrorKind::Overloaded => {
+            Err(Error::new(ErrorKind::Unavailable, refusal.message()))
+        }
         ServerFrame::Reply(Err(refusal)) => Err(refusal),
         _ => Err(Error::new(ErrorKind::Protocol, format!("{address} did not answer the hello"))),
     }
@@ -108,6 +112,11 @@ async fn open(
 async fn next_frame(frames: &mut Frames, address: &str) -> Result<(u64, ServerFrame), Error> {
     match frames.next().await {
         Some(Ok(frame)) => ServerFrame::decode(frame),
+        // TLS 1.3 tells a client that its certificate is refused only after the handshake.
+        Some(Err(FrameError::Io(cause))) if cause.kind() == io::ErrorKind::InvalidData => {
+            let why = format!("{address} has refused the connection");
+            Err(Error::new(ErrorKind::Unreachable, why).with_source(cause))
+        }
         Some(Err(cause @ (FrameError::Io(_) | FrameError::Truncated))) => Err(lost(address, cause)),
         Some(Err(cause)) => Err(Error::new(ErrorKind::Protocol, format!("{address}: {cause}"))),
         None => {

@@ -20,6 +20,11 @@ pub struct Receipt {
 }
 
 impl Receipt {
+    /// The receipt of a batch's message at `index`.
+    pub(crate) fn new(batch: &Published, index: u64) -> Self {
+        Self { id: batch.first_id.saturating_add(index), is_duplicate: batch.duplicate }
+    }
+
     /// The message's id in its topic.
     pub fn id(&self) -> MessageId {
         self.id
@@ -67,10 +72,7 @@ impl PendingReceipt {
 
     fn result(&self) -> Option<Result<Receipt, Error>> {
         Some(match self.verdict.result.get()? {
-            Ok(batch) => Ok(Receipt {
-                id: batch.first_id.saturating_add(self.index),
-                is_duplicate: batch.duplicate,
-            }),
+            Ok(batch) => Ok(Receipt::new(batch, self.index)),
             Err(error) => Err(error.clone()),
         })
     }

@@ -53,5 +53,6 @@ pub(super) async fn resume(
 }
 
 fn can_pass(kind: ErrorKind) -> bool {
-    kind.is_transient() || matches!(kind, ErrorKind::Busy | ErrorKind::StorageFull)
+    kind.is_transient()
+        || matches!(kind, ErrorKind::Busy | ErrorKind::StorageFull | ErrorKind::LimitReached)
 }

@@ -129,7 +129,8 @@ impl Feed {
     /// Ends the stream, and waits until the owner has let go of the attachment.
     pub(super) async fn detach(&mut self) {
         if let State::Attached(flowing) = std::mem::replace(&mut self.state, State::Ended) {
-            let _ = tokio::time::timeout(self.client.deadline(), flowing.attachment.detach()).await;
+            let _ =
+                tokio::time::timeout(self.client.deadline(), flowing.attachment.detach(None)).await;
         }
     }
 

@@ -38,6 +38,7 @@ async fn carry_out(client: &Client, args: &AdminArgs) -> Result<()> {
         AdminCommand::Subscriptions { topic, listing } => {
             print(&list(listing, |page| admin.subscriptions(topic, page), |s| &s.name).await?, json)
         }
+        AdminCommand::Takeovers => print(&admin.takeovers().await?, json),
         AdminCommand::Move { topic, to } => {
             perform(admin, Task::Move(topic.clone(), to.clone()), args).await
         }

@@ -2,7 +2,7 @@
 
 use owlpost::{
     Mode,
-    admin::{HubInfo, ProcedureInfo, SubscriptionInfo, TopicInfo},
+    admin::{HubInfo, ProcedureInfo, SubscriptionInfo, TakeoverInfo, TopicInfo},
 };
 
 use super::table::{Cell, Row};
@@ -15,13 +15,9 @@ impl Row for HubInfo {
     const COLUMNS: &[&str] = &["hub", "state", "topics", "executor"];
 
     fn cells(&self) -> Vec<Cell> {
-        let states =
-            [(self.is_leaving, "leaving"), (self.is_unfit, "unfit"), (self.is_draining, "drained")];
-        let state =
-            states.into_iter().find(|(is_so, _)| *is_so).map_or("ready", |(_, state)| state);
         vec![
             Cell::plain(&*self.address),
-            Cell::plain(state),
+            Cell::plain(self.state()),
             Cell::plain(self.topics),
             yes_or_no(self.is_executor),
         ]
@@ -85,16 +81,11 @@ impl Row for SubscriptionInfo {
         "expiry_seconds",
         "mode",
         "label",
+        "peer",
     ];
 
     fn cells(&self) -> Vec<Cell> {
-        let mode = self.mode.map(|mode| match mode {
-            Mode::Create => "create",
-            Mode::Attach => "attach",
-            Mode::CreateOrAttachOrKill => "kill",
-            Mode::Admin => "admin",
-            _ => "create-or-attach",
-        });
+        let mode = self.mode.map(Mode::name);
         vec![
             Cell::name(&self.name),
             Cell::plain(self.acked),
@@ -105,6 +96,22 @@ impl Row for SubscriptionInfo {
             Cell::maybe(self.expiry, Cell::duration),
             Cell::maybe(mode, Cell::plain),
             Cell::maybe(mode.map(|_| &*self.label), Cell::plain),
+            Cell::maybe(self.peer.map(|peer| peer.to_string()), Cell::plain),
+        ]
+    }
+}
+
+impl Row for TakeoverInfo {
+    const COLUMNS: &[&str] = &["time", "topic", "subscription", "number", "from", "to"];
+
+    fn cells(&self) -> Vec<Cell> {
+        vec![
+            Cell::time(self.time),
+            Cell::name(&self.topic),
+            Cell::name(&self.subscription),
+            Cell::plain(self.number.to_string()),
+            Cell::plain(&*self.from),
+            Cell::plain(&*self.to),
         ]
     }
 }

@@ -218,7 +218,7 @@ impl Chain {
     async fn discard(&self, ledgers: Vec<LedgerId>) {
         for ledger in ledgers {
             if let Err(error) = self.ledgers.delete(ledger).await {
-                return tracing::debug!(topic = ?self.topic, %error, "cannot delete a ledger");
+                return tracing::debug!(topic = self.topic.as_str(), %error, "cannot delete a ledger");
             }
         }
     }

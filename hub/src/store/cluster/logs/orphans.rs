@@ -60,7 +60,7 @@ async fn delete_if_orphan(
     // A manifest is written before any ledger is made for it, so a missing one has been deleted.
     let manifest = record::get::<Manifest>(&*store.metadata, &manifest_key(&topic)).await?;
     if !manifest.is_some_and(|(manifest, _)| manifest.may_need(id, epoch)) {
-        tracing::info!(?topic, ledger = %id, "deleting an orphaned ledger");
+        tracing::info!(topic = topic.as_str(), ledger = %id, "deleting an orphaned ledger");
         ledgers.delete(id).await?;
     }
     Ok(())

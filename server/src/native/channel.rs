@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst},
@@ -9,22 +10,20 @@ use std::{
 };
 
 use owlpost_protocol::{
-    Batch, EndReason, Error, ErrorKind, Handle, Reply,
+    Batch, EndReason, Error, ErrorKind, Handle, Reply, Token,
     codec::WriteBuffer,
     frame::{ServerFrame, stock::StockFrame},
     limits::MAX_HANDLES_PER_FRAME,
 };
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use tokio::{
-    io::AsyncWrite,
-    sync::{Notify, OwnedSemaphorePermit},
-};
+use tokio::{io::AsyncWrite, sync::Notify};
 use tokio_util::{
     sync::CancellationToken,
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-use crate::table::Table;
+use super::table::Table;
+use crate::{Meters, Pass};
 
 /// Deliveries stop while this much is unwritten, whatever credit the client has granted.
 const DELIVERY_BYTES: usize = 512 << 10;
@@ -41,9 +40,11 @@ const STOCK_DELIVERY_COUNT: u64 = 512;
 #[derive(Clone, Debug)]
 pub struct Channel(Arc<Shared>);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Shared {
     id: u64,
+    peer: SocketAddr,
+    meters: Meters,
     state: Mutex<State>,
     /// Buffered or being written.
     unwritten_bytes: AtomicUsize,
@@ -63,9 +64,30 @@ struct State {
 }
 
 impl Channel {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(peer: SocketAddr, meters: Meters) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Self(Arc::new(Shared { id: NEXT_ID.fetch_add(1, SeqCst), ..Shared::default() }))
+        Self(Arc::new(Shared {
+            id: NEXT_ID.fetch_add(1, SeqCst),
+            peer,
+            meters,
+            state: Mutex::default(),
+            unwritten_bytes: AtomicUsize::new(0),
+            has_output: Notify::new(),
+            has_room: Notify::new(),
+            wrote: Notify::new(),
+            hang_up: CancellationToken::new(),
+            unanswered: TaskTracker::new(),
+        }))
+    }
+
+    /// The client's address.
+    pub fn peer(&self) -> SocketAddr {
+        self.0.peer
+    }
+
+    /// Closes the connection.
+    pub fn hang_up(&self) {
+        self.0.hang_up.cancel();
     }
 
     /// Tells this channel from every other in the process.
@@ -94,6 +116,7 @@ impl Channel {
 
     /// Delivers `batch` to each attachment in `handles`.
     pub fn deliver(&self, handles: &[Handle], batch: &Batch) {
+        self.0.meters.delivered(handles.len() as u64 * batch.records.count());
         self.write(|state| {
             if state.is_extended {
                 for handles in handles.chunks(MAX_HANDLES_PER_FRAME) {
@@ -120,7 +143,7 @@ impl Channel {
                     StockFrame::ForcedClosed(&name).encode(&mut state.buffer);
                 }
                 // Stock clients mishandle TOPIC_MOVED, but all recover from a closed connection.
-                Some(_) => self.0.hang_up.cancel(),
+                Some(_) => self.hang_up(),
             }
         });
     }
@@ -150,13 +173,14 @@ impl Channel {
         &self,
         txn_id: u64,
         handle: Option<Handle>,
-        permit: Option<OwnedSemaphorePermit>,
+        pass: Option<Pass>,
     ) -> Responder {
         Responder {
             channel: self.clone(),
             txn_id: Some(txn_id),
             handle,
-            _held: (permit, self.0.unanswered.token()),
+            pass: pass.map(Box::new),
+            _unanswered: self.0.unanswered.token(),
         }
     }
 
@@ -233,7 +257,8 @@ pub struct Responder {
     channel: Channel,
     txn_id: Option<u64>,
     handle: Option<Handle>,
-    _held: (Option<OwnedSemaphorePermit>, TaskTrackerToken),
+    pass: Option<Box<Pass>>,
+    _unanswered: TaskTrackerToken,
 }
 
 impl Responder {
@@ -248,6 +273,11 @@ impl Responder {
         self.handle.filter(|handle| self.channel.table().get(*handle).is_some())
     }
 
+    /// The token that the request was admitted with.
+    pub fn token(&self) -> Option<Token> {
+        self.pass.as_ref()?.token()
+    }
+
     /// Sends the answer.
     pub fn send(mut self, result: Result<Reply, Error>) {
         self.answer(result);
@@ -255,6 +285,9 @@ impl Responder {
 
     fn answer(&mut self, result: Result<Reply, Error>) {
         let Some(txn_id) = self.txn_id.take() else { return };
+        if let Some(pass) = self.pass.take() {
+            pass.finish(&result);
+        }
         self.channel.write(|state| {
             match (self.handle, &result) {
                 (Some(handle), Ok(_)) => state.table.remove_replaced_by(handle),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use owlpost::{Client, Error, ErrorKind};
+use owlpost::{Client, Error, ErrorKind, relay::Operation};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -10,7 +10,7 @@ use crate::ProxyConfig;
 
 /// Shorter than a client's attempt timeout, so that a client hears of a hub's trouble and does not
 /// blame its healthy proxy.
-const REQUEST_DEADLINE: Duration = Duration::from_secs(8);
+pub(crate) const REQUEST_DEADLINE: Duration = Duration::from_secs(8);
 
 /// A stock client does not retry, and waits 30 s for an answer.
 const STOCK_PUBLISH_DEADLINE: Duration = Duration::from_secs(25);
@@ -24,6 +24,8 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
+const READINESS_TIMEOUT: Duration = Duration::from_secs(1);
+
 /// An outage fails every request, and one line this often says enough.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -31,17 +33,16 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 /// megabytes of publishes.
 #[derive(Debug)]
 pub(crate) struct Upstream {
-    pub(crate) attachments: Client,
-    pub(crate) publishes: Client,
+    attachments: Client,
+    publishes: Client,
     /// Stock clients do not number their messages, so for them the proxy is the producer.
     pub(crate) stock_publishes: Client,
-    pub(crate) attachment_buffer_bytes: u64,
     last_warning: Mutex<Option<Instant>>,
 }
 
 impl Upstream {
     pub(crate) fn new(config: &ProxyConfig) -> Result<Self, Error> {
-        let client = |deadline| {
+        let builder = |deadline| {
             Client::builder(&config.hubs)
                 .dialer(config.dialer.clone())
                 .random(config.random.clone())
@@ -52,15 +53,42 @@ impl Upstream {
                 // The server's budgets already bound both, and waiting again would reorder requests.
                 .max_in_flight(usize::MAX)
                 .max_pending_bytes(usize::MAX)
-                .build()
         };
+        let mut stock = builder(STOCK_PUBLISH_DEADLINE);
+        if let Some(token) = &config.server.anonymous_token {
+            stock = stock.token(token.expose());
+        }
         Ok(Self {
-            attachments: client(REQUEST_DEADLINE)?,
-            publishes: client(REQUEST_DEADLINE)?,
-            stock_publishes: client(STOCK_PUBLISH_DEADLINE)?,
-            attachment_buffer_bytes: config.attachment_buffer_bytes.max(1),
+            attachments: builder(REQUEST_DEADLINE).build()?,
+            publishes: builder(REQUEST_DEADLINE).build()?,
+            stock_publishes: stock.build()?,
             last_warning: Mutex::default(),
         })
+    }
+
+    pub(super) fn client_for(&self, operation: &Operation) -> &Client {
+        if matches!(operation, Operation::Publish(_)) { &self.publishes } else { &self.attachments }
+    }
+
+    pub(super) fn redirects(&self) -> u64 {
+        [&self.attachments, &self.publishes, &self.stock_publishes]
+            .map(Client::redirects)
+            .iter()
+            .sum()
+    }
+
+    /// Checks that a hub answers, and fails with a reason that anyone may read.
+    pub(crate) async fn check(&self) -> Result<(), String> {
+        match tokio::time::timeout(READINESS_TIMEOUT, self.attachments.ping()).await {
+            Ok(Ok(())) => Ok(()),
+            Ok(Err(error)) => Err(self.explain(error).message().into()),
+            Err(_) => Err("no hub answers".into()),
+        }
+    }
+
+    /// Sends the clients' last acks, which may still be on their way.
+    pub(crate) async fn close(&self) {
+        self.attachments.close().await;
     }
 
     /// What a client is told of `error`. A hub's refusal passes through. The proxy's own troubles

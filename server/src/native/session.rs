@@ -1,6 +1,6 @@
 //! What a server does with a channel's requests.
 
-use owlpost_protocol::{Error, Handle, Operation, Topic, frame::Flow};
+use owlpost_protocol::{EndReason, Error, Handle, Operation, Topic, frame::Flow};
 
 use crate::Responder;
 
@@ -26,8 +26,14 @@ pub trait Session: Send + 'static {
     fn flow(&mut self, flows: Vec<(Topic, Flow)>);
 
     /// Ends an attachment, or gives up making it. It is also called for each attachment that is
-    /// left when the channel closes.
-    fn detach(&mut self, topic: Topic, handle: Handle, responder: Option<Responder>);
+    /// left when the channel closes. There is no `reason` if the client has asked for it.
+    fn detach(
+        &mut self,
+        topic: Topic,
+        handle: Handle,
+        reason: Option<EndReason>,
+        responder: Option<Responder>,
+    );
 
     /// Pauses or resumes a stock client's deliveries.
     fn set_paused(&mut self, handle: Handle, paused: bool) -> Result<(), Error>;

@@ -3,18 +3,20 @@
 use std::time::Duration;
 
 use owlpost_protocol::{
-    EndReason, Error, ErrorKind, Handle, HolderId, Operation, Reply, Unsubscribe,
+    EndReason, Error, ErrorKind, Handle, HolderId, Operation, Reply, Token, Unsubscribe,
     frame::{
         ClientFrame, Flow, Received, ServerFrame,
         stock::{StockFrame, StockRequest, SubscriptionName},
     },
     limits::{MAX_HEARTBEAT, MIN_HEARTBEAT},
 };
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::Instant};
 
-use crate::{Call, Channel, Responder, Session, admission::Admission};
+use super::{Call, Channel, Responder, Session, table::Entry};
+use crate::{Admission, Role, Server};
 
 pub(crate) struct Dispatcher<S> {
+    server: Server,
     channel: Channel,
     session: S,
     admission: Admission,
@@ -25,24 +27,27 @@ pub(crate) struct Dispatcher<S> {
     stock_holder: HolderId,
     /// Stock clients reuse transaction ids, so these cannot serve as handles.
     last_stock_handle: u64,
+    /// No attachment expires sooner. It spares each frame a look at the table.
+    next_expiry: Option<Instant>,
 }
 
 impl<S: Session> Dispatcher<S> {
     pub(crate) fn new(
+        server: &Server,
         channel: Channel,
         session: S,
-        admission: Admission,
         negotiation: oneshot::Sender<Duration>,
-        stock_holder: HolderId,
     ) -> Self {
         Self {
+            server: server.clone(),
             channel,
             session,
-            admission,
+            admission: server.admission(),
             negotiation: Some(negotiation),
             is_extended: false,
-            stock_holder,
+            stock_holder: HolderId::generate(&*server.config().random),
             last_stock_handle: 0,
+            next_expiry: None,
         }
     }
 
@@ -65,19 +70,34 @@ impl<S: Session> Dispatcher<S> {
         }
     }
 
-    /// Ends every attachment, and tells the client why if there is a `reason` to give.
-    pub(crate) fn detach_all(&mut self, reason: Option<EndReason>) {
+    pub(crate) fn detach_all(&mut self, reason: EndReason) {
         let handles = self.channel.table().handles();
-        for handle in handles {
-            let topic = self.channel.table().get(handle).map(|entry| entry.topic.clone());
-            match reason {
-                Some(reason) => self.channel.end(handle, reason),
-                None => drop(self.channel.table().remove(handle)),
-            }
-            if let Some(topic) = topic {
-                self.session.detach(topic, handle, None);
-            }
+        handles.into_iter().for_each(|handle| self.end(handle, reason));
+    }
+
+    pub(crate) fn next_expiry(&self) -> Option<Instant> {
+        self.next_expiry
+    }
+
+    /// Ends the attachments whose tokens have expired by `now`.
+    pub(crate) fn expire(&mut self, now: Instant) {
+        loop {
+            let first = self.channel.table().first_to_expire();
+            self.next_expiry = first.map(|(expiry, _)| expiry);
+            let Some((_, handle)) = first.filter(|(expiry, _)| *expiry <= now) else { return };
+            self.end(handle, EndReason::Expired);
         }
+    }
+
+    fn end(&mut self, handle: Handle, reason: EndReason) {
+        let Some(topic) = self.channel.table().get(handle).map(|entry| entry.topic.clone()) else {
+            return;
+        };
+        if reason != EndReason::Disconnected {
+            self.channel.end(handle, reason);
+        }
+        self.channel.table().remove(handle);
+        self.session.detach(topic, handle, Some(reason), None);
     }
 
     fn negotiate(&mut self, txn_id: u64, heartbeat: Duration) -> Result<(), Error> {
@@ -93,12 +113,12 @@ impl<S: Session> Dispatcher<S> {
     async fn extended(&mut self, txn_id: u64, frame: ClientFrame) -> Result<(), Error> {
         match frame {
             ClientFrame::Hello(_) | ClientFrame::Heartbeat => {}
-            ClientFrame::Request(operation, route) => {
-                self.call(txn_id, operation, route.should_claim).await?;
+            ClientFrame::Request(operation, route, token) => {
+                self.call(txn_id, operation, route.should_claim, token).await?;
             }
-            ClientFrame::Detach(handle) => {
+            ClientFrame::Detach(handle, reason) => {
                 let responder = (txn_id != 0).then(|| self.channel.responder(txn_id, None, None));
-                self.detach(handle, responder);
+                self.detach(handle, reason, responder);
             }
             ClientFrame::Flows(flows) => {
                 let table = self.channel.table();
@@ -120,11 +140,11 @@ impl<S: Session> Dispatcher<S> {
         self.negotiation = None;
         match request {
             StockRequest::Publish(publish) => {
-                self.call(txn_id, Operation::Publish(publish), claim).await?;
+                self.call(txn_id, Operation::Publish(publish), claim, None).await?;
             }
             StockRequest::Subscribe(mut attach) => {
                 attach.holder = self.stock_holder;
-                self.call(txn_id, Operation::Attach(attach), claim).await?;
+                self.call(txn_id, Operation::Attach(attach), claim, None).await?;
             }
             StockRequest::SubscribeFiltered => {
                 self.channel.send(|buffer| StockFrame::FilterRefused(txn_id).encode(buffer));
@@ -133,7 +153,7 @@ impl<S: Session> Dispatcher<S> {
                 // Detaching first spares the connection, which the deletion would otherwise close.
                 self.detach_named(&(topic.clone(), subscriber.clone()), None);
                 let unsubscribe = Unsubscribe::new(topic, subscriber, None);
-                self.call(txn_id, Operation::Unsubscribe(unsubscribe), claim).await?;
+                self.call(txn_id, Operation::Unsubscribe(unsubscribe), claim, None).await?;
             }
             StockRequest::Consume(name, id) => {
                 if let Some(handle) = self.held(&name) {
@@ -159,20 +179,39 @@ impl<S: Session> Dispatcher<S> {
         Ok(())
     }
 
-    async fn call(&mut self, txn_id: u64, operation: Operation, claim: bool) -> Result<(), Error> {
-        let permit = self.admission.admit(&operation, !self.is_extended).await?;
-        let handle = self.register(txn_id, &operation)?;
-        let responder = self.channel.responder(txn_id, handle, Some(permit));
+    async fn call(
+        &mut self,
+        txn_id: u64,
+        mut operation: Operation,
+        claim: bool,
+        token: Option<Token>,
+    ) -> Result<(), Error> {
+        let pass = self.admission.admit_as(&operation, token, !self.is_extended).await?;
+        let handle = match operation.attaches() {
+            true => (self.register(txn_id, &mut operation, pass.expiry()))
+                .inspect_err(|error| self.server.meters().refused(error.kind()))?,
+            false => None,
+        };
+        let responder = self.channel.responder(txn_id, handle, Some(pass));
         self.session.call(Call { operation, should_claim: claim, responder });
         Ok(())
     }
 
     /// Enters the attachment that `operation` asks for into the table. Entered this early, it is
     /// detached even if the channel closes before the answer.
-    fn register(&mut self, txn_id: u64, operation: &Operation) -> Result<Option<Handle>, Error> {
-        let Some(topic) = operation.topic().filter(|_| operation.attaches()) else {
-            return Ok(None);
-        };
+    fn register(
+        &mut self,
+        txn_id: u64,
+        operation: &mut Operation,
+        expiry: Option<Instant>,
+    ) -> Result<Option<Handle>, Error> {
+        let Some(topic) = operation.topic().cloned() else { return Ok(None) };
+        // A hub's client may be a proxy, which knows better.
+        if let Operation::Attach(attach) = operation
+            && (attach.peer.is_none() || self.server.0.role == Role::Proxy)
+        {
+            attach.peer = Some(self.channel.peer());
+        }
         let (handle, subscriber) = match operation {
             Operation::Attach(attach) if !self.is_extended => {
                 self.last_stock_handle += 1;
@@ -180,7 +219,9 @@ impl<S: Session> Dispatcher<S> {
             }
             _ => (Handle(txn_id), None),
         };
-        self.channel.table().insert(handle, topic.clone(), subscriber)?;
+        let limit = self.server.config().max_attachments_per_connection;
+        self.channel.table().insert(handle, Entry { topic, subscriber, expiry }, limit)?;
+        self.next_expiry = self.next_expiry.into_iter().chain(expiry).min();
         Ok(Some(handle))
     }
 
@@ -190,17 +231,17 @@ impl<S: Session> Dispatcher<S> {
 
     fn detach_named(&mut self, name: &SubscriptionName, mut responder: Option<Responder>) {
         while let Some(handle) = self.held(name) {
-            self.detach(handle, responder.take());
+            self.detach(handle, None, responder.take());
         }
         if let Some(responder) = responder {
             responder.send(Ok(Reply::Done));
         }
     }
 
-    fn detach(&mut self, handle: Handle, responder: Option<Responder>) {
+    fn detach(&mut self, handle: Handle, reason: Option<EndReason>, responder: Option<Responder>) {
         let entry = self.channel.table().remove(handle);
         match (entry, responder) {
-            (Some(entry), responder) => self.session.detach(entry.topic, handle, responder),
+            (Some(entry), responder) => self.session.detach(entry.topic, handle, reason, responder),
             (None, Some(responder)) => responder.send(Ok(Reply::Done)),
             (None, None) => {}
         }

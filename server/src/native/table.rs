@@ -1,19 +1,19 @@
 //! The attachments of one channel, from the request that asks for each until its end.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use owlpost_protocol::{
     Error, ErrorKind, Handle, SubscriberId, Topic, frame::stock::SubscriptionName,
 };
-
-/// A proxy's one connection carries the attachments of all its clients.
-const MAX_ATTACHMENTS: usize = 1 << 20;
+use tokio::time::Instant;
 
 #[derive(Debug)]
 pub(crate) struct Entry {
     pub(crate) topic: Topic,
     /// Set for a stock client, which knows its attachments by name.
-    subscriber: Option<SubscriberId>,
+    pub(crate) subscriber: Option<SubscriberId>,
+    /// When its token expires.
+    pub(crate) expiry: Option<Instant>,
 }
 
 impl Entry {
@@ -26,6 +26,7 @@ impl Entry {
 pub(crate) struct Table {
     entries: BTreeMap<Handle, Entry>,
     last_handle: u64,
+    expiries: BTreeSet<(Instant, Handle)>,
     /// Oldest first. There are several while a client subscribes again to what it already holds.
     by_name: HashMap<SubscriptionName, Vec<Handle>>,
 }
@@ -34,12 +35,13 @@ impl Table {
     pub(crate) fn insert(
         &mut self,
         handle: Handle,
-        topic: Topic,
-        subscriber: Option<SubscriberId>,
+        entry: Entry,
+        limit: usize,
     ) -> Result<(), Error> {
-        if self.entries.len() >= MAX_ATTACHMENTS {
-            let why =
-                format!("the connection has reached its limit of {MAX_ATTACHMENTS} attachments");
+        if self.entries.len() >= limit {
+            let why = format!(
+                "the connection has reached its limit of {limit} subscriptions and readers"
+            );
             return Err(Error::new(ErrorKind::LimitReached, why));
         }
         // A request that is still under way must never find its handle given to another.
@@ -48,7 +50,7 @@ impl Table {
             return Err(Error::new(ErrorKind::Invalid, why));
         }
         self.last_handle = handle.0;
-        let entry = Entry { topic, subscriber };
+        self.expiries.extend(entry.expiry.map(|expiry| (expiry, handle)));
         if let Some(name) = entry.stock_name() {
             self.by_name.entry(name).or_default().push(handle);
         }
@@ -64,12 +66,19 @@ impl Table {
         self.by_name.get(name).map_or(&[], Vec::as_slice)
     }
 
+    pub(crate) fn first_to_expire(&self) -> Option<(Instant, Handle)> {
+        self.expiries.first().copied()
+    }
+
     pub(crate) fn handles(&self) -> Vec<Handle> {
         self.entries.keys().copied().collect()
     }
 
     pub(crate) fn remove(&mut self, handle: Handle) -> Option<Entry> {
         let entry = self.entries.remove(&handle)?;
+        if let Some(expiry) = entry.expiry {
+            self.expiries.remove(&(expiry, handle));
+        }
         if let Some(name) = entry.stock_name()
             && let Some(handles) = self.by_name.get_mut(&name)
         {

@@ -1,0 +1,41 @@
+//! The flags of `token`.
+
+use std::{path::PathBuf, time::Duration};
+
+use super::values::duration;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "In a PATTERN, * stands for any text. Each of those flags may be repeated.")]
+pub(crate) struct TokenArgs {
+    /// A shared secret, or a private key in PEM
+    #[arg(long, value_name = "FILE")]
+    pub(crate) key: PathBuf,
+
+    /// The name of the servers' key file, without its extension [default: they try each key]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) kid: Option<String>,
+
+    /// Topics to publish to
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) publish: Vec<String>,
+
+    /// Topics to read
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) subscribe: Vec<String>,
+
+    /// Subscriptions of those topics to hold, take over, acknowledge and delete
+    #[arg(long, value_name = "PATTERN", requires = "subscribe")]
+    pub(crate) id: Vec<String>,
+
+    /// Topics to administer; '*' covers hubs and procedures too
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) admin: Vec<String>,
+
+    /// How long the token lasts
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
+    pub(crate) ttl: Duration,
+
+    /// The servers' --token-audience, if they have one
+    #[arg(long, value_name = "TEXT")]
+    pub(crate) token_audience: Option<String>,
+}

@@ -1,0 +1,30 @@
+//! `owlpost token`.
+
+use std::{
+    io::{self, Write},
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, ensure};
+use owlpost_server::auth::{Claims, SubscribeGrant};
+
+use crate::{args::TokenArgs, secrets};
+
+pub(crate) fn run(args: TokenArgs) -> Result<()> {
+    let TokenArgs { key, kid, publish, subscribe, id, admin, ttl, token_audience } = args;
+    ensure!(
+        [&publish, &subscribe, &admin].iter().any(|patterns| !patterns.is_empty()),
+        "the token would grant nothing; add --publish, --subscribe or --admin"
+    );
+    let mut claims =
+        Claims::until(SystemTime::now().checked_add(ttl).context("--ttl is too long")?);
+    token_audience.iter().for_each(|audience| claims.set_audience(audience));
+    let ids = if id.is_empty() { vec![None] } else { id.into_iter().map(Some).collect() };
+    let with_each_id = |topic| ids.iter().map(move |id| SubscribeGrant::new(topic, id.clone()));
+    claims.grants.subscribe = subscribe.iter().flat_map(with_each_id).collect();
+    (claims.grants.publish, claims.grants.admin) = (publish, admin);
+
+    let token = (claims.sign(kid.as_deref(), &secrets::read(&key)?))
+        .with_context(|| format!("cannot sign with {}", key.display()))?;
+    writeln!(io::stdout(), "{}", token.expose()).context("cannot write to standard output")
+}

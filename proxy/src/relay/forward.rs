@@ -1,0 +1,167 @@
+//! Carries one attachment between a hub and a client.
+
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use owlpost::{EndReason, MessageId, relay::Attachment};
+use owlpost_protocol::{Attached, Batch, Bookmark};
+use owlpost_server::Dropped;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, watch};
+
+use super::{Relay, credit::Credit};
+
+/// A client that keeps a delivery waiting for this long is behind, and its messages count against the
+/// proxy's buffers. A healthy client's waits are far shorter, and cost no bookkeeping.
+const BEHIND_AFTER: Duration = Duration::from_secs(1);
+
+/// The client's end of an attachment.
+pub(crate) trait Outlet {
+    /// The most messages, and roughly the most bytes, that one delivery should have.
+    fn piece_limits(&self) -> (u64, u64);
+
+    /// Waits until a delivery is welcome. Fails if the client has kept it waiting for too long.
+    fn ready(&mut self) -> impl Future<Output = Result<(), EndReason>> + Send;
+
+    fn deliver(&mut self, piece: Batch);
+
+    /// Closes the client's connection, and returns its address.
+    fn hang_up(&self) -> SocketAddr;
+}
+
+/// Shared by whoever hears the client, and the task that forwards deliveries.
+#[derive(Debug)]
+pub(crate) struct Forwarder {
+    relay: Arc<Relay>,
+    upstream: OnceLock<Attachment>,
+    credit: Mutex<Credit>,
+    is_paused: watch::Sender<bool>,
+    reason: OnceLock<Option<EndReason>>,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl Forwarder {
+    pub(super) fn new(relay: Arc<Relay>, credit: Credit, slot: OwnedSemaphorePermit) -> Arc<Self> {
+        Arc::new(Self {
+            relay,
+            upstream: OnceLock::new(),
+            credit: Mutex::new(credit),
+            is_paused: watch::Sender::new(false),
+            reason: OnceLock::new(),
+            _slot: slot,
+        })
+    }
+
+    pub(super) fn connect(&self, attachment: Attachment) -> Attached {
+        self.relay.server.meters().attached();
+        self.upstream.get_or_init(|| attachment).attached().clone()
+    }
+
+    pub(crate) fn flow(&self, credit: u64, acked: Option<MessageId>) {
+        if let (Some(upstream), Some(id)) = (self.upstream.get(), acked) {
+            upstream.ack(id);
+        }
+        self.account(|account| account.granted(credit));
+    }
+
+    pub(crate) fn set_paused(&self, is_paused: bool) {
+        self.is_paused.send_replace(is_paused);
+    }
+
+    /// Ends the attachment at once: for `reason`, or because the client has asked. The future
+    /// completes when the hub has freed the subscription.
+    pub(crate) fn detach(&self, reason: Option<EndReason>) -> impl Future<Output = ()> + use<> {
+        let _ = self.reason.set(reason);
+        let freed = self.upstream.get().map(|upstream| upstream.detach(reason));
+        async move {
+            if let Some(freed) = freed {
+                freed.await;
+            }
+        }
+    }
+
+    /// Forwards deliveries until the attachment ends, and returns the reason.
+    pub(crate) async fn run(&self, outlet: &mut impl Outlet) -> EndReason {
+        let Some(upstream) = self.upstream.get() else { return EndReason::Disconnected };
+        let Err(reason) = self.forward(upstream, outlet).await;
+        drop(self.detach(Some(reason)));
+        reason
+    }
+
+    async fn forward(
+        &self,
+        upstream: &Attachment,
+        outlet: &mut impl Outlet,
+    ) -> Result<Infallible, EndReason> {
+        let (limits, mut is_paused) = (outlet.piece_limits(), self.is_paused.subscribe());
+        loop {
+            let batch = upstream.recv().await?;
+            for piece in pieces(&batch, limits) {
+                let may_send = async {
+                    if *is_paused.borrow() {
+                        drop(is_paused.wait_for(|is_paused| !is_paused).await);
+                    }
+                    outlet.ready().await
+                };
+                tokio::select! {
+                    biased;
+                    // The end of an attachment does not wait for its client to read.
+                    reason = upstream.ended() => return Err(reason),
+                    ready = may_send => ready?,
+                    () = self.outgrow_buffers(upstream, batch.cost()) => {
+                        let why = "it is behind, and the buffers for slow clients are full";
+                        self.relay.server.meters().dropped(outlet.hang_up(), Dropped::Buffers, why);
+                        return Err(EndReason::Disconnected);
+                    }
+                }
+                outlet.deliver(piece);
+            }
+            self.account(|account| account.forwarded(batch.cost()));
+        }
+    }
+
+    /// Counts what waits for the client against the proxy's buffers, and returns once it does not fit.
+    async fn outgrow_buffers(&self, upstream: &Attachment, in_hand: u64) {
+        let mut hold = self.relay.buffers.hold();
+        loop {
+            tokio::time::sleep(BEHIND_AFTER).await;
+            if !hold.grow_to((in_hand + upstream.buffered_bytes()) as usize) {
+                return;
+            }
+        }
+    }
+
+    fn account(&self, change: impl FnOnce(&mut Credit)) {
+        let mut credit = self.credit.lock();
+        change(&mut credit);
+        if let Some(upstream) = self.upstream.get()
+            && let Some(bytes) = credit.renewal()
+        {
+            upstream.grant(bytes);
+        }
+    }
+}
+
+impl Drop for Forwarder {
+    fn drop(&mut self) {
+        if let Some(upstream) = self.upstream.get() {
+            let reason = self.reason.take().unwrap_or(Some(EndReason::Disconnected));
+            drop(upstream.detach(reason));
+            self.relay.server.meters().detached(reason);
+        }
+    }
+}
+
+fn pieces(batch: &Batch, (max_count, bytes): (u64, u64)) -> impl Iterator<Item = Batch> {
+    let (mut next_id, mut bookmark) = (batch.first_id, Bookmark::default());
+    std::iter::from_fn(move || {
+        let piece = (next_id < batch.end_id())
+            .then(|| batch.slice(next_id, max_count, bytes, &mut bookmark))?;
+        next_id = piece.end_id();
+        Some(piece)
+    })
+}

@@ -1,0 +1,96 @@
+//! The proxy's core. It takes admitted requests to the hubs, and carries attachments back to an
+//! [`Outlet`], whatever transport is behind that.
+
+mod buffers;
+mod credit;
+mod forward;
+mod upstream;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+pub(crate) use buffers::{Buffers, Hold};
+use credit::Credit;
+pub(crate) use forward::{Forwarder, Outlet};
+use owlpost::{Error, ErrorKind, Request, Response, Token};
+use owlpost_protocol::{Attached, Operation};
+use owlpost_server::{Role, Server};
+use tokio::sync::Semaphore;
+pub(crate) use upstream::REQUEST_DEADLINE;
+use upstream::Upstream;
+
+use crate::ProxyConfig;
+
+#[derive(Debug)]
+pub(crate) struct Relay {
+    pub(crate) config: ProxyConfig,
+    pub(crate) server: Server,
+    pub(crate) upstream: Upstream,
+    pub(crate) buffers: Arc<Buffers>,
+    attachments: Arc<Semaphore>,
+}
+
+impl Relay {
+    pub(crate) fn new(config: ProxyConfig) -> Result<Arc<Self>, Error> {
+        let relay = Arc::new(Self {
+            server: Server::new(Role::Proxy, config.server.clone()),
+            upstream: Upstream::new(&config)?,
+            buffers: Buffers::new(config.max_buffered_bytes),
+            attachments: Arc::new(Semaphore::new(
+                config.max_attachments.min(Semaphore::MAX_PERMITS),
+            )),
+            config,
+        });
+        let (weak, reported) = (Arc::downgrade(&relay), AtomicU64::new(0));
+        relay.config.server.metrics.before_render(move || {
+            let Some(relay) = weak.upgrade() else { return };
+            let (meters, redirects) = (relay.server.meters(), relay.upstream.redirects());
+            meters.redirected(redirects - reported.swap(redirects, Relaxed));
+            meters.report_buffered(relay.buffers.used());
+        });
+        Ok(relay)
+    }
+
+    /// Sends a request to its hub. It is queued before this returns, so requests keep their order.
+    pub(crate) fn send(
+        self: &Arc<Self>,
+        request: Request,
+    ) -> impl Future<Output = Result<Response, Error>> + use<> {
+        let (relay, response) =
+            (self.clone(), self.upstream.client_for(request.operation()).relay(request));
+        async move { response.await.map_err(|error| relay.upstream.explain(error)) }
+    }
+
+    /// Sends an attach or a read. Once the future has succeeded, the forwarder can be run.
+    pub(crate) fn attach(
+        self: &Arc<Self>,
+        mut operation: Operation,
+        token: Option<Token>,
+    ) -> Result<(Arc<Forwarder>, impl Future<Output = Result<Attached, Error>> + use<>), Error>
+    {
+        let slot = self.attachments.clone().try_acquire_owned().map_err(|_| {
+            let limit = self.config.max_attachments;
+            let why =
+                format!("the proxy has reached its limit of {limit} subscriptions and readers");
+            Error::new(ErrorKind::LimitReached, why)
+        })?;
+        let requested = operation.credit_mut().ok_or_else(mismatch)?;
+        let credit;
+        (credit, *requested) = Credit::new(*requested, self.config.attachment_buffer_bytes.max(1));
+        let forwarder = Forwarder::new(self.clone(), credit, slot);
+        // Boxed, or an idle attachment's task would keep the room that the request takes.
+        let response = Box::pin(self.send(Request::new(operation).with_token(token)));
+        Ok((forwarder.clone(), async move {
+            match response.await? {
+                Response::Attached(attachment) => Ok(forwarder.connect(attachment)),
+                _ => Err(mismatch()),
+            }
+        }))
+    }
+}
+
+pub(crate) fn mismatch() -> Error {
+    Error::in_doubt(ErrorKind::Protocol, "the hub's answer does not fit the request")
+}

@@ -1,0 +1,145 @@
+//! `/v1/admin`: the SDK's admin calls over HTTP. The proxy follows the hubs' redirects itself.
+
+mod procedures;
+mod rows;
+
+use std::time::{Duration, SystemTime};
+
+use axum::{
+    Json, Router,
+    routing::{delete, get, post, put},
+};
+use owlpost::{
+    Error,
+    admin::{Page, Retention, Seek},
+};
+use owlpost_server::http::Refusal;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    Web,
+    caller::Caller,
+    input::{self, JsonBody, Query, Segments, invalid},
+    messages,
+};
+
+type Answer = Result<Json<Value>, Refusal>;
+
+pub(super) fn routes() -> Router<Web> {
+    Router::new()
+        .route("/v1/admin/hubs", get(hubs))
+        .route("/v1/admin/hubs/{hub}/drain", post(procedures::drain).delete(undrain))
+        .route("/v1/admin/rebalance", post(procedures::rebalance))
+        .route("/v1/admin/topics", get(topics))
+        .route("/v1/admin/topics/{topic}", get(topic).delete(procedures::delete))
+        .route("/v1/admin/topics/{topic}/move", post(procedures::move_topic))
+        .route("/v1/admin/topics/{topic}/retention", put(set_retention))
+        .route("/v1/admin/topics/{topic}/subscriptions", get(subscriptions))
+        .route("/v1/admin/topics/{topic}/subscriptions/{id}", delete(messages::unsubscribe))
+        .route("/v1/admin/topics/{topic}/subscriptions/{id}/seek", post(seek))
+        .route("/v1/admin/takeovers", get(takeovers))
+        .route("/v1/admin/procedures", get(procedures::list))
+        .route("/v1/admin/procedures/{id}", get(procedures::one))
+        .route("/v1/admin/procedures/{id}/abort", post(procedures::abort))
+        .route("/v1/admin/procedures/{id}/bypass", post(procedures::bypass))
+}
+
+fn listing<T>(name: &str, all: &[T], row: fn(&T) -> Value) -> Answer {
+    Ok(Json(json!({ name: all.iter().map(row).collect::<Vec<_>>() })))
+}
+
+fn page(query: &Query) -> Result<Page, Error> {
+    let text = |name| query.text(name).unwrap_or_default();
+    let mut page = Page::prefix(text("prefix")).after(text("after"));
+    page.limit = query.parse("limit")?.unwrap_or(page.limit);
+    Ok(page)
+}
+
+async fn hubs(caller: Caller) -> Answer {
+    listing("hubs", &caller.admin().hubs().await?, rows::hub)
+}
+
+async fn undrain(caller: Caller, Segments(hub): Segments<String>) -> Answer {
+    Ok(Json(rows::hub(&caller.admin().undrain(hub).await?)))
+}
+
+async fn topics(caller: Caller, query: Query) -> Answer {
+    listing("topics", &caller.admin().topics(page(&query)?).await?, rows::topic)
+}
+
+async fn topic(caller: Caller, Segments(topic): Segments<String>) -> Answer {
+    Ok(Json(rows::topic(&caller.admin().topic(topic).await?)))
+}
+
+async fn subscriptions(caller: Caller, Segments(topic): Segments<String>, query: Query) -> Answer {
+    listing(
+        "subscriptions",
+        &caller.admin().subscriptions(topic, page(&query)?).await?,
+        rows::subscription,
+    )
+}
+
+async fn takeovers(caller: Caller) -> Answer {
+    listing("takeovers", &caller.admin().takeovers().await?, rows::takeover)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct RetentionBody {
+    max_age_seconds: Value,
+    max_size_bytes: Value,
+}
+
+async fn set_retention(
+    caller: Caller,
+    Segments(topic): Segments<String>,
+    JsonBody(body): JsonBody<RetentionBody>,
+) -> Answer {
+    let age = body.max_age_seconds.as_f64().and_then(|age| input::seconds("", age).ok());
+    let mut retention = Retention::default();
+    retention.max_age = limit("max_age_seconds", &body.max_age_seconds, age, Duration::MAX)?;
+    retention.max_bytes =
+        limit("max_size_bytes", &body.max_size_bytes, body.max_size_bytes.as_u64(), u64::MAX)?;
+    Ok(Json(rows::topic(&caller.admin().set_retention(topic, retention).await?)))
+}
+
+fn limit<T>(
+    name: &str,
+    given: &Value,
+    number: Option<T>,
+    unlimited: T,
+) -> Result<Option<T>, Error> {
+    match number {
+        None if given == "unlimited" => Ok(Some(unlimited)),
+        None if !given.is_null() => Err(invalid(format!(
+            "`{name}` must be a number from 0 up, \"unlimited\", or null for the default"
+        ))),
+        number => Ok(number),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SeekBody {
+    to: Value,
+}
+
+async fn seek(
+    caller: Caller,
+    names: Segments<(String, String)>,
+    JsonBody(SeekBody { to }): JsonBody<SeekBody>,
+) -> Answer {
+    let target = match to.as_str() {
+        None => to.as_u64().map(Seek::Id),
+        Some("earliest") => Some(Seek::Time(SystemTime::UNIX_EPOCH)),
+        Some("latest") => {
+            Some(Seek::Time(SystemTime::UNIX_EPOCH + Duration::from_micros(u64::MAX)))
+        }
+        Some(time) => humantime::parse_rfc3339_weak(time).ok().map(Seek::Time),
+    };
+    let why = "`to` must be a message id, \"earliest\", \"latest\" or a time such as 2026-12-25T08:00:00Z";
+    let ((topic, subscriber), target) =
+        (names.subscription()?, target.ok_or_else(|| invalid(why))?);
+    Ok(Json(rows::subscription(&caller.admin().seek(topic, subscriber, target).await?)))
+}

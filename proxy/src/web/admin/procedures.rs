@@ -1,0 +1,127 @@
+//! The admin routes that start, show and stop procedures.
+
+use std::time::Duration;
+
+use axum::{
+    Json,
+    http::{HeaderMap, StatusCode, header::LOCATION},
+    response::{IntoResponse, Response},
+};
+use owlpost::{
+    Error, ErrorKind, Topic,
+    admin::{Bypass, ProcedureStatus, Task},
+};
+use owlpost_server::http::Refusal;
+use serde::Deserialize;
+
+use super::{Answer, listing, rows};
+use crate::web::{
+    caller::Caller,
+    input::{self, JsonBody, Segments},
+};
+
+/// Most procedures are done by then, and their callers need not ask again.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+type Started = Result<Response, Refusal>;
+
+/// `Idempotency-Key` is the procedure's nonce.
+async fn start(caller: Caller, task: Task, headers: &HeaderMap) -> Started {
+    let admin = caller.admin();
+    let submitted = match input::idempotency_key(headers)? {
+        Some(nonce) => admin.submit_once(task, nonce.as_str()).await?,
+        None => admin.submit(task).await?,
+    };
+    let location = [(LOCATION, format!("/v1/admin/procedures/{}", submitted.id))];
+    Ok(match tokio::time::timeout(PATIENCE, admin.wait(submitted.id)).await {
+        Ok(Ok(done)) if done.status == ProcedureStatus::Succeeded => {
+            (location, Json(rows::procedure(&done))).into_response()
+        }
+        Ok(Ok(failed)) => {
+            let why = failed.problem.unwrap_or_else(|| format!("it was {}", failed.status));
+            let error =
+                Error::in_doubt(ErrorKind::Other, format!("cannot {}: {why}", failed.description));
+            (location, Refusal::from(error).with_status(StatusCode::CONFLICT)).into_response()
+        }
+        _ => (StatusCode::ACCEPTED, location, Json(rows::procedure(&submitted))).into_response(),
+    })
+}
+
+pub(super) async fn drain(
+    caller: Caller,
+    Segments(hub): Segments<String>,
+    headers: HeaderMap,
+) -> Started {
+    start(caller, Task::Drain(hub), &headers).await
+}
+
+pub(super) async fn rebalance(caller: Caller, headers: HeaderMap) -> Started {
+    start(caller, Task::Rebalance, &headers).await
+}
+
+pub(super) async fn delete(
+    caller: Caller,
+    Segments(topic): Segments<String>,
+    headers: HeaderMap,
+) -> Started {
+    start(caller, Task::Delete(Topic::new(topic)?), &headers).await
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct MoveBody {
+    to: String,
+}
+
+pub(super) async fn move_topic(
+    caller: Caller,
+    Segments(topic): Segments<String>,
+    headers: HeaderMap,
+    JsonBody(body): JsonBody<MoveBody>,
+) -> Started {
+    start(caller, Task::Move(Topic::new(topic)?, body.to), &headers).await
+}
+
+pub(super) async fn list(caller: Caller, query: input::Query) -> Answer {
+    let after = query.parse("after")?.unwrap_or(0);
+    listing("procedures", &caller.admin().procedures(after).await?, rows::procedure)
+}
+
+pub(super) async fn one(caller: Caller, Segments(id): Segments<u64>) -> Answer {
+    Ok(Json(rows::procedure(&caller.admin().procedure(id).await?)))
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct AbortBody {
+    only_queued: bool,
+}
+
+pub(super) async fn abort(
+    caller: Caller,
+    Segments(id): Segments<u64>,
+    JsonBody(body): JsonBody<AbortBody>,
+) -> Result<StatusCode, Refusal> {
+    caller.admin().abort(id, !body.only_queued).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct BypassBody {
+    wait_seconds: Option<f64>,
+    force: bool,
+    recursive: bool,
+}
+
+pub(super) async fn bypass(
+    caller: Caller,
+    Segments(id): Segments<u64>,
+    JsonBody(body): JsonBody<BypassBody>,
+) -> Result<StatusCode, Refusal> {
+    let mut how = Bypass::default();
+    how.wait = input::seconds("wait_seconds", body.wait_seconds.unwrap_or(5.0))?;
+    (how.force, how.recursive) = (body.force, body.recursive);
+    caller.admin().bypass(id, how).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,84 @@
+//! The answers to admin calls as JSON. Their keys are those of `owlpost admin --json`.
+
+use std::time::{Duration, SystemTime};
+
+use owlpost::{
+    Mode,
+    admin::{HubInfo, ProcedureInfo, Retention, SubscriptionInfo, TakeoverInfo, TopicInfo},
+};
+use serde_json::{Value, json};
+
+pub(super) fn hub(info: &HubInfo) -> Value {
+    json!({ "hub": info.address, "state": info.state(), "topics": info.topics, "executor": info.is_executor })
+}
+
+pub(super) fn topic(info: &TopicInfo) -> Value {
+    if let Some(problem) = &info.problem {
+        return json!({ "topic": info.name, "problem": problem });
+    }
+    json!({
+        "topic": info.name,
+        "owner": info.owner,
+        "first_id": Some(info.first_id).filter(|first| *first <= info.last_id),
+        "last_id": info.last_id,
+        "size_bytes": info.bytes,
+        "subscriptions": info.subscriptions,
+        "backlog": info.backlog,
+        "retention": retention(&info.retention),
+        "own_retention": retention(&info.own_retention),
+    })
+}
+
+pub(super) fn subscription(info: &SubscriptionInfo) -> Value {
+    json!({
+        "subscription": info.name,
+        "acked": info.acked,
+        "delivered": info.delivered,
+        "backlog": info.backlog,
+        "backlog_age_seconds": info.backlog_age.map(seconds),
+        "bound": info.bound,
+        "expiry_seconds": info.expiry.map(seconds),
+        "mode": info.mode.map(Mode::name),
+        "label": info.mode.map(|_| &info.label),
+        "peer": info.peer,
+    })
+}
+
+pub(super) fn takeover(info: &TakeoverInfo) -> Value {
+    json!({
+        "time": time(info.time),
+        "topic": info.topic,
+        "subscription": info.subscription,
+        "number": info.number.to_string(),
+        "from": info.from,
+        "to": info.to,
+    })
+}
+
+pub(super) fn procedure(info: &ProcedureInfo) -> Value {
+    let of_children = |count| Some(count).filter(|_| info.children > 0);
+    json!({
+        "id": info.id,
+        "parent": info.parent,
+        "status": info.status.to_string(),
+        "moved": of_children(info.finished_children),
+        "of": of_children(info.children),
+        "submitted": info.submitted.map(time),
+        "finished": info.finished.map(time),
+        "description": info.description,
+        "problem": info.problem,
+    })
+}
+
+fn retention(retention: &Retention) -> Value {
+    let bytes = |bytes| if bytes == u64::MAX { json!("unlimited") } else { json!(bytes) };
+    json!({ "max_age_seconds": retention.max_age.map(seconds), "max_size_bytes": retention.max_bytes.map(bytes) })
+}
+
+fn seconds(duration: Duration) -> Value {
+    if duration == Duration::MAX { json!("unlimited") } else { json!(duration.as_secs_f64()) }
+}
+
+fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_micros(time).to_string()
+}

@@ -1,0 +1,194 @@
+//! One attachment of a web client, from its request to its last event.
+
+use std::{future::pending, net::SocketAddr, sync::Arc};
+
+use owlpost::{EndReason, Error, ErrorKind, Mode, Preferences, Start, SubscriberId, Topic};
+use owlpost_protocol::{
+    Attach, Attached, Batch, HolderId, Operation, Read, Ticket, limits::MAX_CREDIT_BYTES,
+};
+use owlpost_server::Dropped;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep_until, timeout},
+};
+
+use super::{
+    caller::Caller,
+    event::{Event, News},
+    event_id::EventId,
+};
+use crate::relay::{Forwarder, Outlet};
+
+/// JSON is several times the size of small messages, and a piece is rendered all at once.
+const PIECE_LIMITS: (u64, u64) = (128, 16 << 10);
+
+/// What a client asks for. Without a subscriber id it is a reader.
+pub(super) struct Wish {
+    pub(super) topic: Topic,
+    pub(super) subscriber: Option<SubscriberId>,
+    pub(super) mode: Option<Mode>,
+    pub(super) start: Option<Start>,
+    pub(super) resume: Option<String>,
+    pub(super) label: String,
+    pub(super) preferences: Preferences,
+}
+
+/// Why there is no feed.
+pub(super) enum Failure {
+    /// The same request may succeed later, with this event id if there is one.
+    Passing(Error, Option<Box<EventId>>),
+    Final(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        if error.kind().is_transient() { Self::Passing(error, None) } else { Self::Final(error) }
+    }
+}
+
+impl Wish {
+    /// The request, and the id that the stream goes on from.
+    fn into_operation(self, caller: &Caller) -> Result<(Operation, EventId), Error> {
+        let Self { topic, subscriber, mode, start, resume, label, preferences } = self;
+        let resumed =
+            resume.map(|text| EventId::parse(&text, &topic, subscriber.as_ref())).transpose()?;
+        // The client's credit is the drain of its socket.
+        let (start, credit) = (start.unwrap_or_default(), MAX_CREDIT_BYTES);
+        let Some(subscriber) = subscriber else {
+            let id = resumed.unwrap_or(EventId::blank(&topic, None, HolderId(0)));
+            let mut read = Read::new(topic, start, credit);
+            if resumed.is_some() {
+                (read.start, read.first) =
+                    (Start::Id(id.position.id.saturating_add(1)), Some(id.first));
+            }
+            return Ok((Operation::Read(read), id));
+        };
+        let new_holder = || HolderId::generate(&*caller.relay.config.random);
+        let id = resumed.unwrap_or_else(|| EventId::blank(&topic, Some(&subscriber), new_holder()));
+        let mut attach = Attach::new(topic, subscriber, id.holder);
+        attach.mode = mode.unwrap_or(Mode::CreateOrAttachOrKill);
+        attach.ticket = resumed.map(|id| Ticket::new(id.latest, Some(id.first)));
+        attach.received = resumed.map(|id| id.position);
+        (attach.start, attach.credit, attach.preferences) = (start, credit, preferences);
+        (attach.label, attach.peer) = (label, Some(caller.peer.address()));
+        attach.check()?;
+        Ok((Operation::Attach(Box::new(attach)), id))
+    }
+}
+
+pub(super) struct Feed {
+    caller: Caller,
+    forwarder: Arc<Forwarder>,
+    attached: Attached,
+    id: EventId,
+    expiry: Option<Instant>,
+}
+
+impl Feed {
+    pub(super) async fn open(mut caller: Caller, wish: Wish) -> Result<Self, Failure> {
+        let is_resume = wish.resume.is_some();
+        let (operation, id) = wish.into_operation(&caller)?;
+        let pass = caller.admit(&operation).await?;
+        let (expiry, started) = (pass.expiry(), caller.relay.attach(operation, pass.token()));
+        let result = async {
+            let (forwarder, attached) = started?;
+            Ok((forwarder, attached.await?))
+        };
+        let result: Result<_, Error> = result.await;
+        pass.finish(&result);
+
+        use ErrorKind::{Busy, LimitReached, StaleTicket, StorageFull};
+        let (forwarder, attached) = result.map_err(|error| match error.kind() {
+            // Only the client may resend: this request could have sat in a frozen proxy.
+            StaleTicket => {
+                let renewed =
+                    error.current_number().map(|current| Box::new(id.with_latest(current)));
+                Failure::Passing(error, renewed)
+            }
+            Busy | LimitReached | StorageFull if is_resume => Failure::Passing(error, None),
+            _ => error.into(),
+        })?;
+        let id = id.attached(attached.number, attached.next_id);
+        Ok(Self { caller, forwarder, attached, id, expiry })
+    }
+
+    /// Sends events to `queue`, each with `tag`, until the attachment ends or `stop` ends it: with a
+    /// reason, or with none if the client has asked.
+    pub(super) async fn run<T: Clone + Send + Sync>(
+        self,
+        queue: mpsc::Sender<(T, News)>,
+        tag: T,
+        stop: impl Future<Output = Option<EndReason>>,
+    ) {
+        let Self { caller, forwarder, attached, id, expiry } = self;
+        let mut outlet = WebOutlet { caller, queue: &queue, permit: None, tag: tag.clone(), id };
+        let forward = async {
+            let _ = queue.send((tag.clone(), News::Event(Event::attached(id, &attached)))).await;
+            forwarder.run(&mut outlet).await
+        };
+        let expired = async {
+            match expiry {
+                Some(expiry) => sleep_until(expiry).await,
+                None => pending().await,
+            }
+        };
+        let reason = tokio::select! {
+            biased;
+            () = expired => Some(EndReason::Expired),
+            reason = stop => reason,
+            reason = forward => Some(reason),
+        };
+        // The last event may wait for ever for a client that does not read. The attachment must not.
+        let freed = forwarder.detach(reason);
+        drop((forwarder, outlet));
+        let last = match reason {
+            Some(reason) => Event::ended(reason),
+            None => {
+                freed.await;
+                Event::new("detached", serde_json::json!({}))
+            }
+        };
+        let _ = queue.send((tag, News::Event(last))).await;
+    }
+}
+
+struct WebOutlet<'a, T> {
+    caller: Caller,
+    queue: &'a mpsc::Sender<(T, News)>,
+    permit: Option<mpsc::Permit<'a, (T, News)>>,
+    tag: T,
+    id: EventId,
+}
+
+impl<T: Clone + Send + Sync> Outlet for WebOutlet<'_, T> {
+    fn piece_limits(&self) -> (u64, u64) {
+        PIECE_LIMITS
+    }
+
+    /// In HTTP/2 a client can leave one stream unread while its socket stays healthy.
+    async fn ready(&mut self) -> Result<(), EndReason> {
+        let patience = self.caller.relay.config.server.stall_timeout;
+        let Ok(permit) = timeout(2 * patience, self.queue.reserve()).await else {
+            let (meters, peer) = (self.caller.relay.server.meters(), self.caller.peer.address());
+            meters.dropped(peer, Dropped::Stalled, "it leaves a stream unread");
+            return Err(EndReason::Disconnected);
+        };
+        self.permit = Some(permit.map_err(|_| EndReason::Disconnected)?);
+        Ok(())
+    }
+
+    fn deliver(&mut self, piece: Batch) {
+        let Some(permit) = self.permit.take() else { return };
+        self.caller.relay.server.meters().delivered(piece.records.count());
+        let after = self.id.at(piece.end_id() - 1);
+        permit.send((
+            self.tag.clone(),
+            News::Messages(std::mem::replace(&mut self.id, after), piece),
+        ));
+    }
+
+    fn hang_up(&self) -> SocketAddr {
+        self.caller.peer.hang_up();
+        self.caller.peer.address()
+    }
+}

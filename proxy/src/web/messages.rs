@@ -1,0 +1,107 @@
+//! The plain requests: publish, ack and unsubscribe.
+
+use axum::{
+    Json,
+    body::Body,
+    http::{HeaderMap, StatusCode},
+};
+use owlpost::{Error, MAX_MESSAGE_BYTES, Message, Response, SubscriberId, Topic};
+use owlpost_protocol::{Ack, Operation, Publish, Unsubscribe};
+use owlpost_server::http::Refusal;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    caller::Caller,
+    event_id::EventId,
+    input::{self, JsonBody, Query, Segments, invalid},
+};
+use crate::relay::mismatch;
+
+/// Each one added encodes them all again.
+const MAX_PROPERTIES: usize = 128;
+
+pub(super) async fn publish(
+    caller: Caller,
+    Segments(topic): Segments<String>,
+    query: Query,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<Value>, Refusal> {
+    let (topic, key) = (Topic::new(topic)?, input::idempotency_key(&headers)?);
+    let pairs = query.all("property").map(|pair| pair.split_once('='));
+    let properties = pairs
+        .collect::<Option<Vec<_>>>()
+        .ok_or_else(|| invalid("`property`: expected KEY=VALUE"))?;
+    let (payload, hold) = input::read_body(&caller.relay, body, MAX_MESSAGE_BYTES).await?;
+    let publish =
+        Publish::single(topic, &with_properties(Message::new(payload), properties)?, key)?;
+    // From here it counts among the publishes that await receipts.
+    drop(hold);
+    Ok(Json(receipt(caller.call(Operation::Publish(publish)).await?)?))
+}
+
+pub(super) fn with_properties(
+    message: Message,
+    properties: Vec<(impl Into<String>, impl AsRef<[u8]>)>,
+) -> Result<Message, Error> {
+    if properties.len() > MAX_PROPERTIES {
+        return Err(invalid(format!("the message has more than {MAX_PROPERTIES} properties")));
+    }
+    Ok(properties
+        .into_iter()
+        .fold(message, |message, (key, value)| message.with_property(key, value)))
+}
+
+pub(super) fn receipt(response: Response) -> Result<Value, Error> {
+    match response {
+        Response::Published(batch) => {
+            Ok(json!({ "id": batch.first_id, "duplicate": batch.duplicate }))
+        }
+        _ => Err(mismatch()),
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct AckBody {
+    event_id: String,
+}
+
+pub(super) async fn ack(
+    caller: Caller,
+    names: Segments<(String, String)>,
+    JsonBody(body): JsonBody<AckBody>,
+) -> Result<StatusCode, Refusal> {
+    let (topic, subscriber) = names.subscription()?;
+    caller.call(ack_of(topic, subscriber, &body.event_id)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(super) fn ack_of(
+    topic: Topic,
+    subscriber: SubscriberId,
+    event_id: &str,
+) -> Result<Operation, Error> {
+    let position = EventId::parse(event_id, &topic, Some(&subscriber))?.position;
+    Ok(Operation::Ack(Ack::new(topic, subscriber, position)))
+}
+
+pub(super) async fn unsubscribe(
+    caller: Caller,
+    names: Segments<(String, String)>,
+    query: Query,
+) -> Result<StatusCode, Refusal> {
+    let (topic, subscriber) = names.subscription()?;
+    caller.call(unsubscribe_of(topic, subscriber, query.text("event_id"))?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// With an event id, it deletes nothing once a later attachment has been made.
+pub(super) fn unsubscribe_of(
+    topic: Topic,
+    subscriber: SubscriberId,
+    event_id: Option<&str>,
+) -> Result<Operation, Error> {
+    let id = event_id.map(|text| EventId::parse(text, &topic, Some(&subscriber))).transpose()?;
+    Ok(Operation::Unsubscribe(Unsubscribe::new(topic, subscriber, id.map(|id| id.position.number))))
+}

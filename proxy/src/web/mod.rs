@@ -1,0 +1,76 @@
+//! Adapts HTTP, server-sent events and WebSocket to the relay.
+
+mod admin;
+mod caller;
+mod envelope;
+mod event;
+mod event_id;
+mod feed;
+mod input;
+mod messages;
+mod origins;
+mod pages;
+mod socket;
+mod sse;
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    http::StatusCode,
+    middleware,
+    routing::{MethodRouter, delete, get, post},
+};
+pub use envelope::Envelope;
+use owlpost_server::http::{self, Readiness};
+use tokio_util::task::TaskTracker;
+
+use crate::relay::Relay;
+
+/// Whom a port is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Audience {
+    Clients,
+    /// They get the clients' routes too, which the status page uses.
+    Operators,
+}
+
+#[derive(Clone)]
+pub(crate) struct Web {
+    relay: Arc<Relay>,
+    readiness: Arc<dyn Readiness>,
+    /// An upgraded connection is no longer hyper's to wait for.
+    sockets: TaskTracker,
+}
+
+impl Web {
+    pub(crate) fn new(relay: Arc<Relay>, readiness: Arc<dyn Readiness>) -> Self {
+        Self { relay, readiness, sockets: TaskTracker::new() }
+    }
+
+    pub(crate) fn routes(&self, audience: Audience) -> Router {
+        // axum would answer HEAD with the GET handler, which takes a subscription over.
+        let stream =
+            |handler: MethodRouter<Self>| handler.head(async || StatusCode::METHOD_NOT_ALLOWED);
+        let mut routes = Router::new()
+            .route("/v1/topics/{topic}/messages", post(messages::publish))
+            .route("/v1/topics/{topic}/events", stream(get(sse::read)))
+            .route("/v1/topics/{topic}/subscriptions/{id}/events", stream(get(sse::subscribe)))
+            .route("/v1/topics/{topic}/subscriptions/{id}/ack", post(messages::ack))
+            .route("/v1/topics/{topic}/subscriptions/{id}", delete(messages::unsubscribe))
+            .route("/v1/ws", get(socket::upgrade));
+        let mut unguarded = http::health(self.readiness.clone()).merge(pages::openapi());
+        if audience == Audience::Operators {
+            routes = routes.merge(admin::routes());
+            let metrics = http::metrics(self.relay.config.server.metrics.clone());
+            unguarded = unguarded.merge(pages::status()).merge(metrics);
+        }
+        http::with_fallbacks(routes.with_state(self.clone()).merge(unguarded))
+            .layer(middleware::from_fn_with_state(self.relay.clone(), origins::guard))
+    }
+
+    pub(crate) async fn sockets_closed(&self) {
+        self.sockets.close();
+        self.sockets.wait().await;
+    }
+}

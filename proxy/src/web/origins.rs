@@ -1,0 +1,103 @@
+//! Keeps other sites' pages out, and lets the listed ones in.
+
+use std::{net::IpAddr, sync::Arc};
+
+use axum::{
+    extract::{Request, State},
+    http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header::*, uri::Authority},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use owlpost::ErrorKind;
+use owlpost_server::http::Refusal;
+
+use crate::{ProxyConfig, relay::Relay};
+
+const PREFLIGHT: [(HeaderName, &str); 3] = [
+    (ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, PUT, DELETE"),
+    (
+        ACCESS_CONTROL_ALLOW_HEADERS,
+        "authorization, cache-control, content-type, idempotency-key, last-event-id",
+    ),
+    (ACCESS_CONTROL_MAX_AGE, "7200"),
+];
+
+pub(super) async fn guard(
+    State(relay): State<Arc<Relay>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let host = request.uri().authority().map(Authority::as_str).or(text(request.headers(), HOST));
+    let verdict = judge(&relay.config, request.headers(), host.unwrap_or_default());
+    let is_api = request.uri().path().starts_with("/v1/");
+    let mut response = match &verdict {
+        Err(why) if is_api => {
+            relay.server.meters().refused(ErrorKind::Forbidden);
+            Refusal::new(ErrorKind::Forbidden, why).into_response()
+        }
+        Ok(Some(_)) if request.method() == Method::OPTIONS => {
+            (StatusCode::NO_CONTENT, PREFLIGHT).into_response()
+        }
+        _ => next.run(request).await,
+    };
+    let headers = response.headers_mut();
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    if let Ok(Some(origin)) = verdict {
+        headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(VARY, HeaderValue::from_static("origin"));
+        let exposed = HeaderValue::from_static("location, owlpost-reason, retry-after");
+        headers.insert(ACCESS_CONTROL_EXPOSE_HEADERS, exposed);
+    }
+    response
+}
+
+/// Returns the origin if it is a listed one, and nothing for the proxy's own pages and for programs.
+fn judge(
+    config: &ProxyConfig,
+    headers: &HeaderMap,
+    host: &str,
+) -> Result<Option<HeaderValue>, String> {
+    let is_own_name = !config.is_local_only || is_local(host);
+    let Some(origin) = headers.get(ORIGIN) else {
+        // A link or an image sends no origin, and a GET can take a subscription over.
+        if matches!(text(headers, "sec-fetch-site"), Some("cross-site" | "same-site")) {
+            return Err("another site has sent this request without its origin".into());
+        }
+        let is_browser =
+            text(headers, USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/"));
+        let is_listed = |listed: &String| listed == "*" || has_host(listed, host);
+        if is_browser && !is_own_name && !config.allowed_origins.iter().any(is_listed) {
+            return Err(format!("pages of {host:?} are not allowed; see --allow-origin"));
+        }
+        return Ok(None);
+    };
+    let name = origin.to_str().unwrap_or_default();
+    if config
+        .allowed_origins
+        .iter()
+        .any(|listed| listed == "*" || listed.eq_ignore_ascii_case(name))
+    {
+        return Ok(Some(origin.clone()));
+    }
+    if is_own_name && has_host(name, host) {
+        return Ok(None);
+    }
+    Err(format!("pages of {name:?} are not allowed; see --allow-origin"))
+}
+
+/// The scheme is not compared: a balancer may have ended the TLS.
+fn has_host(origin: &str, host: &str) -> bool {
+    origin.split_once("://").is_some_and(|(_, own)| own.eq_ignore_ascii_case(host))
+}
+
+fn is_local(host: &str) -> bool {
+    host.parse::<Authority>().is_ok_and(|authority| {
+        let name = authority.host().trim_matches(['[', ']']);
+        name == "localhost" || name.ends_with(".localhost") || name.parse::<IpAddr>().is_ok()
+    })
+}
+
+fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
+    headers.get(name)?.to_str().ok()
+}

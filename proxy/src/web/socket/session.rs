@@ -1,0 +1,210 @@
+//! Carries out one WebSocket's commands.
+
+use std::{collections::HashMap, sync::Arc};
+
+use futures_util::future::BoxFuture;
+use owlpost::{Client, EndReason, Error, ErrorKind, Message, Request, Token, Topic};
+use owlpost_protocol::{IdempotencyKey, Operation, Publish};
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+};
+
+use super::command::{Command, Reference};
+use crate::{
+    relay::REQUEST_DEADLINE,
+    web::{
+        caller::Caller,
+        event::{Event, News},
+        feed::{Failure, Feed, Wish},
+        messages,
+    },
+};
+
+/// The socket is not read while this many commands await their answers.
+const MAX_PENDING: usize = 1024;
+
+type Stop = oneshot::Sender<Option<EndReason>>;
+
+pub(super) struct Session {
+    caller: Caller,
+    queue: mpsc::Sender<(Reference, News)>,
+    answers: JoinSet<()>,
+    feeds: JoinSet<Reference>,
+    stops: HashMap<Reference, Stop>,
+    /// A browser does not number its messages, so this does. It lives as long as the socket, and keeps
+    /// the messages in order across redirects and restarts of hubs.
+    producer: Option<Client>,
+    /// The token of the latest publish, which the producer's batches go out with.
+    producer_token: Arc<Mutex<Option<Token>>>,
+}
+
+impl Session {
+    pub(super) fn new(caller: Caller, queue: mpsc::Sender<(Reference, News)>) -> Self {
+        Self {
+            caller,
+            queue,
+            answers: JoinSet::new(),
+            feeds: JoinSet::new(),
+            stops: HashMap::new(),
+            producer: None,
+            producer_token: Arc::default(),
+        }
+    }
+
+    pub(super) async fn handle(&mut self, reference: Reference, command: Result<Command, Error>) {
+        self.reap().await;
+        let done = || Event::new("done", json!({}));
+        let now = |event| -> Answer { Box::pin(async move { Ok(event) }) };
+        let started = match command {
+            Ok(Command::Publish(topic, message, key)) => {
+                self.publish(topic, message, key).await.map(Some)
+            }
+            Ok(Command::Subscribe(wish)) => self.subscribe(reference.clone(), wish).map(|()| None),
+            Ok(Command::Detach) => self.detach(&reference).map(|()| None),
+            Ok(Command::Call(operation)) => {
+                self.call(operation, move |_| Ok(done())).await.map(Some)
+            }
+            Ok(Command::Token(token)) => self.caller.set_token(token).map(|()| Some(now(done()))),
+            Ok(Command::Ping) => Ok(Some(now(done()))),
+            Err(error) => Err(error),
+        };
+        let Some(answer) = started.transpose() else { return };
+        let queue = self.queue.clone();
+        self.answers.spawn(async move {
+            let event = async { answer?.await }.await.unwrap_or_else(Event::error);
+            let _ = queue.send((reference, News::Event(event))).await;
+        });
+    }
+
+    /// Ends the feeds, and waits until they have said so and every command has been answered.
+    pub(super) async fn finish(mut self, reason: EndReason) {
+        for (_, stop) in self.stops.drain() {
+            let _ = stop.send(Some(reason));
+        }
+        tokio::join!(self.feeds.join_all(), self.answers.join_all());
+    }
+
+    async fn reap(&mut self) {
+        while self.answers.try_join_next().is_some() {}
+        if self.answers.len() >= MAX_PENDING {
+            self.answers.join_next().await;
+        }
+        while let Some(Ok(reference)) = self.feeds.try_join_next() {
+            if self.stops.get(&reference).is_some_and(Stop::is_closed) {
+                self.stops.remove(&reference);
+            }
+        }
+    }
+
+    /// The request is on its way before this returns, so requests keep their order.
+    async fn call(
+        &mut self,
+        operation: Operation,
+        into_event: impl FnOnce(owlpost::Response) -> Result<Event, Error> + Send + 'static,
+    ) -> Result<Answer, Error> {
+        let pass = self.caller.admit(&operation).await?;
+        let response = self.caller.relay.send(Request::new(operation).with_token(pass.token()));
+        Ok(Box::pin(async move {
+            let result = response.await;
+            pass.finish(&result);
+            into_event(result?)
+        }))
+    }
+
+    async fn publish(
+        &mut self,
+        topic: Topic,
+        message: Message,
+        key: Option<IdempotencyKey>,
+    ) -> Result<Answer, Error> {
+        let (has_key, publish) = (key.is_some(), Publish::single(topic.clone(), &message, key)?);
+        let operation = Operation::Publish(publish);
+        if has_key {
+            return self
+                .call(operation, |response| {
+                    Ok(Event::new("published", messages::receipt(response)?))
+                })
+                .await;
+        }
+        let pass = self.caller.admit(&operation).await?;
+        *self.producer_token.lock() = pass.token();
+        let receipt = self.producer().publisher(topic)?.try_send(message)?;
+        Ok(Box::pin(async move {
+            let result = receipt.await;
+            pass.finish(&result);
+            // A resend between proxy and hub is no repeat of the client's.
+            Ok(Event::new("published", json!({ "id": result?.id(), "duplicate": false })))
+        }))
+    }
+
+    fn producer(&mut self) -> &Client {
+        self.producer.get_or_insert_with(|| {
+            let (relay, token) = (self.caller.relay.clone(), self.producer_token.clone());
+            let builder = Client::builder("")
+                .random(relay.config.random.clone())
+                .deadline(REQUEST_DEADLINE)
+                // Admission has bounded them already.
+                .max_pending_bytes(usize::MAX);
+            let send = move |request: Request| relay.send(request.with_token(token.lock().clone()));
+            builder.build_over(tower::service_fn(send))
+        })
+    }
+
+    fn subscribe(&mut self, reference: Reference, wish: Wish) -> Result<(), Error> {
+        if self.stops.get(&reference).is_some_and(|stop| !stop.is_closed()) {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                "another subscribe on this socket has this `ref`",
+            ));
+        }
+        let limit = self.caller.relay.config.server.max_attachments_per_connection;
+        if self.feeds.len() >= limit {
+            self.caller.relay.server.meters().refused(ErrorKind::LimitReached);
+            let why = format!(
+                "the connection has reached its limit of {limit} subscriptions and readers"
+            );
+            return Err(Error::new(ErrorKind::LimitReached, why));
+        }
+        let (stop, stopped) = oneshot::channel();
+        self.stops.insert(reference.clone(), stop);
+        let (caller, queue) = (self.caller.clone(), self.queue.clone());
+        self.feeds.spawn(async move {
+            match Box::pin(Feed::open(caller, wish)).await {
+                Ok(feed) => {
+                    let stop = async { stopped.await.unwrap_or(Some(EndReason::Disconnected)) };
+                    feed.run(queue, reference.clone(), stop).await;
+                }
+                Err(failure) => {
+                    // The reference is free again by the time that the client hears.
+                    drop(stopped);
+                    let _ = queue.send((reference.clone(), News::Event(explain(failure)))).await;
+                }
+            }
+            reference
+        });
+        Ok(())
+    }
+
+    fn detach(&mut self, reference: &Reference) -> Result<(), Error> {
+        let stopped = self.stops.remove(reference).and_then(|stop| stop.send(None).ok());
+        stopped.ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, "no subscribe on this socket has this `ref`")
+        })
+    }
+}
+
+type Answer = BoxFuture<'static, Result<Event, Error>>;
+
+fn explain(failure: Failure) -> Event {
+    match failure {
+        Failure::Passing(error, id) => Event::try_again(&error, id.map(|id| *id)),
+        Failure::Final(error) => match error.kind() {
+            ErrorKind::Killed => Event::ended(EndReason::Killed),
+            ErrorKind::Deleted => Event::ended(EndReason::Deleted),
+            _ => Event::error(error),
+        },
+    }
+}

@@ -1,0 +1,167 @@
+//! Feeds as server-sent events.
+//!
+//! `EventSource` reconnects whenever a stream ends, and gives up for good on any status but 200. So a
+//! fault that may pass is answered with a short stream, and only a final one with a status.
+
+use std::{convert::Infallible, io::Write, time::Duration};
+
+use axum::{
+    body::Body,
+    http::{HeaderMap, HeaderName, StatusCode, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+};
+use futures_util::{FutureExt, StreamExt, stream};
+use owlpost::{EndReason, Error, ErrorKind, Preferences, SubscriberId, Topic};
+use owlpost_server::http::Refusal;
+use serde_json::json;
+use tokio::{sync::mpsc, time::timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    caller::Caller,
+    event::Event,
+    feed::{Failure, Feed, Wish},
+    input::{Query, Segments, invalid},
+};
+
+const HEADERS: [(HeaderName, &str); 2] = [
+    (CONTENT_TYPE, "text/event-stream"),
+    // nginx would otherwise gather events before it passes them on.
+    (HeaderName::from_static("x-accel-buffering"), "no"),
+];
+
+/// A browser waits this long before it reconnects, and up to as long again by chance, so that the
+/// clients of a lost proxy do not all return at once.
+const RETRY_MILLIS: u64 = 500;
+
+/// A ticket that only needed renewing is sent again at once. Zero makes some libraries use their default.
+const RESEND_MILLIS: u64 = 1;
+
+pub(super) async fn read(
+    caller: Caller,
+    Segments(topic): Segments<String>,
+    query: Query,
+    headers: HeaderMap,
+) -> Result<Response, Refusal> {
+    open(caller, Topic::new(topic)?, None, &query, &headers).await
+}
+
+pub(super) async fn subscribe(
+    caller: Caller,
+    names: Segments<(String, String)>,
+    query: Query,
+    headers: HeaderMap,
+) -> Result<Response, Refusal> {
+    let (topic, subscriber) = names.subscription()?;
+    open(caller, topic, Some(subscriber), &query, &headers).await
+}
+
+async fn open(
+    caller: Caller,
+    topic: Topic,
+    subscriber: Option<SubscriberId>,
+    query: &Query,
+    headers: &HeaderMap,
+) -> Result<Response, Refusal> {
+    let (wish, heartbeat) =
+        (wish(topic, subscriber, query, headers)?, Heartbeat::new(&caller, query)?);
+    let (relay, jitter) = (caller.relay.clone(), caller.relay.config.random.next_u64());
+    let retry = |millis| format!("retry: {millis}\n").into_bytes();
+    let mut start = retry(RETRY_MILLIS + jitter % RETRY_MILLIS);
+    let feed = match Feed::open(caller, wish).await {
+        Ok(feed) => feed,
+        Err(Failure::Passing(error, id)) => {
+            let mut only = if id.is_some() { retry(RESEND_MILLIS) } else { start };
+            render(&Event::try_again(&error, id.map(|id| *id)), &mut only);
+            return Ok((HEADERS, only).into_response());
+        }
+        Err(Failure::Final(error)) if error.kind() == ErrorKind::Killed => {
+            return Ok((StatusCode::NO_CONTENT, [("owlpost-reason", "killed")]).into_response());
+        }
+        Err(Failure::Final(error)) => return Err(error.into()),
+    };
+
+    let (queue, news) = mpsc::channel(1);
+    let stop = relay.server.turn().come().map(|()| Some(EndReason::ShuttingDown));
+    // A task of its own, since the body is not polled while its client does not read.
+    let task = AbortOnDropHandle::new(tokio::spawn(feed.run(queue, (), stop)));
+    let chunks = stream::unfold((news, task), move |(mut news, task)| {
+        let mut chunk = std::mem::take(&mut start);
+        async move {
+            match timeout(heartbeat.interval, news.recv()).await {
+                Ok(next) => {
+                    next?.1.into_events().iter().for_each(|event| render(event, &mut chunk))
+                }
+                Err(_) => heartbeat.render(&mut chunk),
+            }
+            Some((chunk, (news, task)))
+        }
+    });
+    Ok((HEADERS, Body::from_stream(chunks.map(Ok::<_, Infallible>))).into_response())
+}
+
+fn wish(
+    topic: Topic,
+    subscriber: Option<SubscriberId>,
+    query: &Query,
+    headers: &HeaderMap,
+) -> Result<Wish, Error> {
+    // The header is the newer: a browser reconnects with the URL that it started with.
+    let header = headers.get("last-event-id").map(|id| String::from_utf8_lossy(id.as_bytes()));
+    let resume = header.as_deref().filter(|id| !id.is_empty()).or(query.text("resume"));
+    let mut preferences = Preferences::default();
+    (preferences.window, preferences.bound) = (query.parse("window")?, query.parse("bound")?);
+    preferences.expiry = query.seconds("expiry_seconds")?;
+    Ok(Wish {
+        topic,
+        subscriber,
+        mode: query.parse("mode")?,
+        start: query.parse("from")?,
+        resume: resume.map(Into::into),
+        label: query.text("label").unwrap_or_default().into(),
+        preferences,
+    })
+}
+
+/// JSON has no raw line breaks, so any payload is one `data` line.
+fn render(event: &Event, chunk: &mut Vec<u8>) {
+    // Writing to a vector cannot fail.
+    if event.name != Event::MESSAGE {
+        let _ = writeln!(chunk, "event: {}", event.name);
+    }
+    if let Some(id) = event.id {
+        let _ = writeln!(chunk, "id: {id}");
+    }
+    chunk.extend_from_slice(b"data: ");
+    let _ = serde_json::to_writer(&mut *chunk, &event.data);
+    chunk.extend_from_slice(b"\n\n");
+}
+
+#[derive(Clone, Copy)]
+struct Heartbeat {
+    interval: Duration,
+    /// Scripts do not see comments, so a page that watches for silence asks for events.
+    is_event: bool,
+}
+
+impl Heartbeat {
+    fn new(caller: &Caller, query: &Query) -> Result<Self, Error> {
+        let (usual, asked) =
+            (caller.relay.config.web_heartbeat, query.seconds("heartbeat_seconds")?);
+        if asked.is_some_and(|asked| asked < Duration::from_secs(1)) {
+            return Err(invalid("`heartbeat_seconds` must be at least 1"));
+        }
+        Ok(Self {
+            interval: asked.map_or(usual, |asked| asked.min(usual)),
+            is_event: asked.is_some(),
+        })
+    }
+
+    fn render(self, chunk: &mut Vec<u8>) {
+        if self.is_event {
+            render(&Event::new("heartbeat", json!({})), chunk);
+        } else {
+            chunk.extend_from_slice(b": heartbeat\n\n");
+        }
+    }
+}

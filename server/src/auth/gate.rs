@@ -1,0 +1,116 @@
+//! Judges each request's token.
+
+use std::{collections::HashMap, fmt, sync::Arc, time::SystemTime};
+
+use owlpost_protocol::{Error, Operation, Token};
+use parking_lot::RwLock;
+
+use super::{Claims, Keys, unauthenticated};
+
+/// Past this size the cache starts afresh, which costs each token in use one verification.
+const MAX_CACHED_BYTES: usize = 16 << 20;
+
+/// Knows the tokens with which the hubs call each other.
+pub trait Insiders: fmt::Debug + Send + Sync + 'static {
+    /// `None` if the token is not of their kind. Otherwise, whether it may do everything.
+    fn judge(&self, token: &Token) -> Option<Result<(), Error>>;
+}
+
+/// Lets a request in if its token grants it. The default lets everything in. Clones share their keys.
+#[derive(Clone, Debug, Default)]
+pub struct Gate {
+    checks: Option<Arc<Checks>>,
+    insiders: Option<Arc<dyn Insiders>>,
+}
+
+#[derive(Debug)]
+struct Checks {
+    audience: Option<String>,
+    state: RwLock<State>,
+}
+
+/// Every request has a token, and a signature is verified only the first time.
+#[derive(Debug, Default)]
+struct State {
+    keys: Arc<Keys>,
+    verified: HashMap<Token, Arc<Claims>>,
+    cached_bytes: usize,
+}
+
+impl Gate {
+    /// Demands a token signed with one of `keys`, whose `aud` has `audience` if that is given.
+    pub fn new(keys: Keys, audience: Option<String>) -> Self {
+        let state = RwLock::new(State { keys: Arc::new(keys), ..State::default() });
+        Self { checks: Some(Arc::new(Checks { audience, state })), insiders: None }
+    }
+
+    /// The same gate, which also lets `insiders` in.
+    #[must_use]
+    pub fn with_insiders(self, insiders: Arc<dyn Insiders>) -> Self {
+        Self { insiders: Some(insiders), ..self }
+    }
+
+    /// Whether it lets everything in.
+    pub fn is_open(&self) -> bool {
+        self.checks.is_none()
+    }
+
+    /// Replaces the keys. Attachments that a former key let in last until their tokens expire.
+    pub fn set_keys(&self, keys: Keys) {
+        if let Some(checks) = &self.checks {
+            *checks.state.write() = State { keys: Arc::new(keys), ..State::default() };
+        }
+    }
+
+    /// Checks that `token` is valid, whatever it grants.
+    pub fn authenticate(&self, token: Option<&Token>) -> Result<(), Error> {
+        let Some(checks) = &self.checks else { return Ok(()) };
+        checks.claims(token)?.check_time(SystemTime::now()).map(drop)
+    }
+
+    /// Checks that `token` grants `operation`, and returns when it ceases to.
+    pub fn authorize(
+        &self,
+        operation: &Operation,
+        token: Option<&Token>,
+    ) -> Result<Option<SystemTime>, Error> {
+        let Some(checks) = self.checks.as_ref().filter(|_| !matches!(operation, Operation::Ping))
+        else {
+            return Ok(None);
+        };
+        if let Some(verdict) = self.insiders.as_ref().and_then(|insiders| insiders.judge(token?)) {
+            return verdict.map(|()| None);
+        }
+        let claims = checks.claims(token)?;
+        let expiry = claims.check_time(SystemTime::now())?;
+        claims.grants.check(operation)?;
+        Ok(expiry)
+    }
+}
+
+impl Checks {
+    fn claims(&self, token: Option<&Token>) -> Result<Arc<Claims>, Error> {
+        let token = token.ok_or_else(|| unauthenticated("the server needs a token"))?;
+        let keys = {
+            let state = self.state.read();
+            if let Some(claims) = state.verified.get(token) {
+                return Ok(claims.clone());
+            }
+            state.keys.clone()
+        };
+        let claims = Arc::new(keys.verify(token)?);
+        if self.audience.as_ref().is_some_and(|audience| !claims.is_for(audience)) {
+            return Err(unauthenticated("the token's `aud` does not name this deployment"));
+        }
+        let mut state = self.state.write();
+        // Otherwise its key may just have been withdrawn.
+        if Arc::ptr_eq(&state.keys, &keys) {
+            if state.cached_bytes >= MAX_CACHED_BYTES {
+                *state = State { keys, ..State::default() };
+            }
+            state.cached_bytes += token.expose().len();
+            state.verified.insert(token.clone(), claims.clone());
+        }
+        Ok(claims)
+    }
+}

@@ -1,0 +1,270 @@
+//! Prometheus metrics. Every label has a fixed set of values: no client's text becomes one.
+
+use std::{
+    fmt,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use owlpost_protocol::{EndReason, ErrorKind};
+use parking_lot::Mutex;
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder, core::Collector,
+};
+
+const LATENCY_BUCKETS: [f64; 16] = [
+    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5,
+    5.0, 10.0,
+];
+
+/// Dropped connections come in floods. One warning this often says enough, and the rest are counted.
+const WARNING_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Which kind of server counts. It is the `server` label of every metric.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// A hub.
+    Hub,
+    /// A proxy.
+    Proxy,
+}
+
+/// Why a server gave a connection up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Dropped {
+    /// There were too many connections.
+    Limit,
+    /// Its PROXY header, TLS handshake or first request was wrong or late.
+    Handshake,
+    /// It sent a request too slowly, or did not read.
+    Stalled,
+    /// It was behind while the server had no room left for slow clients.
+    Buffers,
+}
+
+type Survey = Box<dyn Fn() + Send>;
+
+/// A process's metrics. Clones share them.
+#[derive(Clone, Default)]
+pub struct Metrics(Arc<Families>);
+
+struct Families {
+    registry: Registry,
+    latency: HistogramVec,
+    refusals: IntCounterVec,
+    redirects: IntCounterVec,
+    takeovers: IntCounterVec,
+    detachments: IntCounterVec,
+    dropped: IntCounterVec,
+    published: IntCounterVec,
+    published_bytes: IntCounterVec,
+    delivered: IntCounterVec,
+    connections: IntGaugeVec,
+    attachments: IntGaugeVec,
+    buffered_bytes: IntGaugeVec,
+    topics: IntGaugeVec,
+    backlog: IntGaugeVec,
+    largest_backlog: IntGaugeVec,
+    surveys: Mutex<Vec<Survey>>,
+}
+
+fn register<C: Collector + Clone + 'static>(registry: &Registry, made: prometheus::Result<C>) -> C {
+    let registered = made.and_then(|made| registry.register(Box::new(made.clone())).map(|()| made));
+    registered.expect("the metrics' names are valid and distinct")
+}
+
+impl Default for Families {
+    fn default() -> Self {
+        let registry = Registry::new();
+        let options = |name: &str, help: &str| Opts::new(name, help).namespace("owlpost");
+        let counter = |name, help, label: &[&str]| {
+            register(
+                &registry,
+                IntCounterVec::new(options(name, help), &[&["server"], label].concat()),
+            )
+        };
+        let gauge =
+            |name, help| register(&registry, IntGaugeVec::new(options(name, help), &["server"]));
+        let latency =
+            options("request_duration_seconds", "From a request to its successful answer.");
+        let latency = HistogramOpts::from(latency).buckets(LATENCY_BUCKETS.into());
+        Self {
+            latency: register(&registry, HistogramVec::new(latency, &["server", "operation"])),
+            refusals: counter("refusals_total", "Requests that were refused.", &["kind"]),
+            redirects: counter(
+                "redirects_total",
+                "Redirects sent by hubs or followed by proxies.",
+                &[],
+            ),
+            takeovers: counter("takeovers_total", "Attachments killed by another holder.", &[]),
+            detachments: counter("detachments_total", "Attachments that have ended.", &["reason"]),
+            dropped: counter("dropped_connections_total", "Connections given up.", &["reason"]),
+            published: counter("published_messages_total", "Messages made durable.", &[]),
+            published_bytes: counter("published_bytes_total", "The size of those messages.", &[]),
+            delivered: counter("delivered_messages_total", "Messages sent to attachments.", &[]),
+            connections: gauge("connections", "Open connections."),
+            attachments: gauge("attachments", "Attached subscriptions and readers."),
+            buffered_bytes: gauge("buffered_bytes", "Memory held for slow clients."),
+            topics: gauge("topics", "Loaded topics."),
+            backlog: gauge("backlog_messages", "Unacknowledged messages of loaded topics."),
+            largest_backlog: gauge("largest_backlog_messages", "The largest backlog among them."),
+            surveys: Mutex::default(),
+            registry,
+        }
+    }
+}
+
+impl Metrics {
+    /// The metrics in Prometheus's text format.
+    pub fn render(&self) -> String {
+        let surveys = self.0.surveys.lock();
+        [&self.0.topics, &self.0.backlog, &self.0.largest_backlog]
+            .into_iter()
+            .for_each(IntGaugeVec::reset);
+        surveys.iter().for_each(|survey| survey());
+        TextEncoder::new().encode_to_string(&self.0.registry.gather()).unwrap_or_default()
+    }
+
+    /// Runs `survey` before each rendering, for figures that are not kept up to date.
+    pub fn before_render(&self, survey: impl Fn() + Send + 'static) {
+        self.0.surveys.lock().push(Box::new(survey));
+    }
+
+    /// The meters of a server of this kind.
+    pub fn meters(&self, role: Role) -> Meters {
+        let (families, server) = (&self.0, if role == Role::Hub { "hub" } else { "proxy" });
+        // A series that first appears at 1 has no rate.
+        for counter in [&families.redirects, &families.takeovers] {
+            counter.with_label_values(&[server]);
+        }
+        families.refusals.with_label_values(&[server, ErrorKind::Overloaded.name()]);
+        Meters(Arc::new(Own {
+            server,
+            published: families.published.with_label_values(&[server]),
+            published_bytes: families.published_bytes.with_label_values(&[server]),
+            delivered: families.delivered.with_label_values(&[server]),
+            connections: families.connections.with_label_values(&[server]),
+            attachments: families.attachments.with_label_values(&[server]),
+            last_warning: Mutex::default(),
+            families: families.clone(),
+        }))
+    }
+}
+
+impl fmt::Debug for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Metrics").finish_non_exhaustive()
+    }
+}
+
+/// What one server counts with.
+#[derive(Clone)]
+pub struct Meters(Arc<Own>);
+
+struct Own {
+    server: &'static str,
+    families: Arc<Families>,
+    published: IntCounter,
+    published_bytes: IntCounter,
+    delivered: IntCounter,
+    connections: IntGauge,
+    attachments: IntGauge,
+    last_warning: Mutex<Option<Instant>>,
+}
+
+impl Meters {
+    pub(crate) fn answered(&self, operation: &'static str, latency: Duration) {
+        let histogram = self.0.families.latency.with_label_values(&[self.0.server, operation]);
+        histogram.observe(latency.as_secs_f64());
+    }
+
+    pub(crate) fn published(&self, messages: u64, bytes: u64) {
+        self.0.published.inc_by(messages);
+        self.0.published_bytes.inc_by(bytes);
+    }
+
+    pub(crate) fn connected(&self, change: i64) {
+        self.0.connections.add(change);
+    }
+
+    /// A request has been refused.
+    pub fn refused(&self, kind: ErrorKind) {
+        match kind {
+            ErrorKind::NotOwner => self.redirected(1),
+            // It is the first half of an ordinary attach.
+            ErrorKind::StaleTicket => {}
+            _ => self.0.families.refusals.with_label_values(&[self.0.server, kind.name()]).inc(),
+        }
+    }
+
+    /// Redirects have been sent or followed.
+    pub fn redirected(&self, count: u64) {
+        self.0.families.redirects.with_label_values(&[self.0.server]).inc_by(count);
+    }
+
+    /// Messages have been sent to attachments.
+    pub fn delivered(&self, messages: u64) {
+        self.0.delivered.inc_by(messages);
+    }
+
+    /// An attachment has been made.
+    pub fn attached(&self) {
+        self.0.attachments.inc();
+    }
+
+    /// An attachment has ended: for `reason`, or because its client closed it.
+    pub fn detached(&self, reason: Option<EndReason>) {
+        let Own { server, families, attachments, .. } = &*self.0;
+        attachments.dec();
+        families
+            .detachments
+            .with_label_values(&[*server, reason.map_or("closed", EndReason::name)])
+            .inc();
+        if reason == Some(EndReason::Killed) {
+            families.takeovers.with_label_values(&[server]).inc();
+        }
+    }
+
+    /// Counts and logs that the connection of `peer` has been given up.
+    pub fn dropped(&self, peer: SocketAddr, reason: Dropped, details: impl fmt::Display) {
+        let reason = match reason {
+            Dropped::Limit => "limit",
+            Dropped::Handshake => "handshake",
+            Dropped::Stalled => "stalled",
+            Dropped::Buffers => "buffers",
+        };
+        self.0.families.dropped.with_label_values(&[self.0.server, reason]).inc();
+        let mut last_warning = self.0.last_warning.lock();
+        if last_warning.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL) {
+            *last_warning = Some(Instant::now());
+            tracing::warn!(%peer, reason, %details, "dropped a connection");
+        } else {
+            tracing::debug!(%peer, reason, %details, "dropped a connection");
+        }
+    }
+
+    /// In a [survey](Metrics::before_render): this much is held for slow clients.
+    pub fn report_buffered(&self, bytes: usize) {
+        self.0.families.buffered_bytes.with_label_values(&[self.0.server]).set(bytes as i64);
+    }
+
+    /// In a [survey](Metrics::before_render): adds a hub's topics and its subscriptions' backlogs.
+    pub fn report_topics(&self, count: usize, backlogs: impl Iterator<Item = u64>) {
+        let Own { server, families, .. } = &*self.0;
+        let (sum, most) = backlogs.fold((0, 0), |(sum, most), one| (sum + one, one.max(most)));
+        families.topics.with_label_values(&[server]).add(count as i64);
+        families.backlog.with_label_values(&[server]).add(sum as i64);
+        let largest = families.largest_backlog.with_label_values(&[server]);
+        largest.set(largest.get().max(most as i64));
+    }
+}
+
+impl fmt::Debug for Meters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Meters").field(&self.0.server).finish()
+    }
+}
