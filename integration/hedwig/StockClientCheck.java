@@ -12,8 +12,9 @@ import org.apache.hedwig.protocol.PubSubProtocol.SubscriptionEvent;
 import org.apache.hedwig.protocol.PubSubProtocol.SubscriptionOptions;
 
 /**
- * Drives Hedwig's client against the server at args[0], with "simple" or "multiplexed" channels as
- * args[1] says. It prints each topic that it has checked, and exits with 1 at the first surprise.
+ * Drives Hedwig's client against the server at args[0], with "simple", "multiplexed" or "tls"
+ * channels as args[1] says. It prints each topic that it has checked, and exits with 1 at the first
+ * surprise.
  */
 public final class StockClientCheck {
   private static final ByteString SUBSCRIBER = ByteString.copyFromUtf8("s");
@@ -81,6 +82,7 @@ public final class StockClientCheck {
     configuration
         .getConf()
         .setProperty("subscription_channel_sharing_enabled", channels.equals("multiplexed"));
+    configuration.getConf().setProperty("ssl_enabled", channels.equals("tls"));
     return new HedwigClient(configuration);
   }
 

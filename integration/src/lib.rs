@@ -16,7 +16,7 @@ pub use deployment::{Deployment, recorded_owner};
 pub use faults::FaultyLogs;
 pub use http::http_get;
 pub use local_cluster::{LocalCluster, maven_jars};
-pub use process::{Owlpost, Server, private_host};
+pub use process::{ANY_PORT, Owlpost, Server, private_host};
 pub use simulation::{SimulatedCluster, Simulation};
 pub use stock::StockClient;
 pub use traffic::Traffic;

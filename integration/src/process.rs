@@ -6,9 +6,13 @@ use std::{
     net::Ipv4Addr,
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
@@ -16,6 +20,9 @@ use tokio::{
 };
 
 use crate::soon;
+
+/// As the value of a server's flag: a free port at the same host as its others.
+pub const ANY_PORT: &str = "any port";
 
 /// A loopback address that nobody else uses, so that a server can restart on its ports without
 /// finding them taken. Systems other than Linux have only the one.
@@ -68,20 +75,30 @@ impl Owlpost {
 
     /// Starts `proxy` on free ports.
     pub async fn proxy(&self, hub: &str) -> Server {
-        self.start(&["proxy", "--hub", hub], &["--listen", "--http-listen"]).await
+        self.proxy_with(hub, &[]).await
+    }
+
+    /// Starts `proxy` on free ports, with further flags.
+    pub async fn proxy_with(&self, hub: &str, args: &[&str]) -> Server {
+        self.start(&[&["proxy", "--hub", hub], args].concat(), &["--listen", "--http-listen"]).await
     }
 
     async fn start(&self, args: &[&str], port_flags: &[&str]) -> Server {
         let any_port = format!("{}:0", private_host());
+        let args: Vec<_> =
+            args.iter().map(|&arg| if arg == ANY_PORT { &any_port } else { arg }).collect();
         let ports = port_flags.iter().flat_map(|flag| [*flag, &any_port]);
         let all: Vec<_> = args.iter().copied().chain(ports).collect();
-        let (child, ready) = launch(self.command(&all)).await;
+        let log = Log::default();
+        let (child, ready) = launch(self.command(&all), log.clone()).await;
         let args = args.iter().map(ToString::to_string).collect();
-        Server { owlpost: self.clone(), args, child, ready }
+        Server { owlpost: self.clone(), args, child, ready, log }
     }
 }
 
-async fn launch(mut command: Command) -> (Child, HashMap<String, String>) {
+type Log = Arc<Mutex<Vec<String>>>;
+
+async fn launch(mut command: Command, kept: Log) -> (Child, HashMap<String, String>) {
     let mut child =
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().expect("owlpost starts");
     let mut log = BufReader::new(child.stderr.take().expect("piped")).lines();
@@ -95,6 +112,7 @@ async fn launch(mut command: Command) -> (Child, HashMap<String, String>) {
             {
                 eprintln!("{line}");
             }
+            kept.lock().push(line);
         }
     });
     let mut output = BufReader::new(child.stdout.take().expect("piped")).lines();
@@ -111,6 +129,7 @@ pub struct Server {
     args: Vec<String>,
     child: Child,
     ready: HashMap<String, String>,
+    log: Log,
 }
 
 impl Server {
@@ -122,6 +141,16 @@ impl Server {
     /// Its HTTP address.
     pub fn http_address(&self) -> &str {
         &self.ready["http"]
+    }
+
+    /// Any part of its `ready` line, such as `tls` or `admin`.
+    pub fn detail(&self, key: &str) -> &str {
+        &self.ready[key]
+    }
+
+    /// The lines that it has logged so far.
+    pub fn log(&self) -> Vec<String> {
+        self.log.lock().clone()
     }
 
     /// The hubs of a `standalone`.
@@ -147,7 +176,17 @@ impl Server {
 
     /// Sends SIGTERM, and waits for the exit.
     pub async fn terminate(&mut self) -> ExitStatus {
+        self.begin_to_terminate();
+        self.exit().await
+    }
+
+    /// Sends SIGTERM.
+    pub fn begin_to_terminate(&self) {
         self.signal(Signal::TERM);
+    }
+
+    /// Waits for the exit.
+    pub async fn exit(&mut self) -> ExitStatus {
         soon(self.child.wait()).await.expect("the process exits")
     }
 
@@ -165,7 +204,7 @@ impl Server {
                 format!("{host}:0")
             });
         }
-        (self.child, self.ready) = launch(command).await;
+        (self.child, self.ready) = launch(command, self.log.clone()).await;
     }
 
     /// The process's peak resident memory, on Linux.

@@ -1,59 +1,33 @@
 //! Takeover behind a real load balancer.
 
-use std::{net::TcpListener, time::Duration};
+use std::time::Duration;
 
 use owlpost::{
     Break, Client, ErrorKind, Mode, SubscriberId, Topic,
     relay::{Attach, HolderId, Operation, Ticket},
 };
-use owlpost_integration::{eventually, private_host, soon};
-use tokio::{
-    net::TcpStream,
-    process::{Child, Command},
-};
+use owlpost_integration::{Server, soon};
 
-use crate::support::*;
+use crate::support::{balancers::Vip, *};
 
-struct Haproxy {
-    address: String,
-    _process: Child,
-    _directory: tempfile::TempDir,
-}
-
-impl Haproxy {
-    /// Round robin without health checks, so that nothing but the client notices a frozen proxy.
-    async fn start(proxies: &[&str]) -> Self {
-        let [vip, probe] =
-            [(); 2].map(|()| TcpListener::bind((private_host(), 0)).unwrap().local_addr().unwrap());
-        let servers =
-            proxies.iter().zip(1..).map(|(address, n)| format!("  server p{n} {address}\n"));
-        let config = format!(
-            "defaults\n  mode tcp\n  timeout connect 5s\n  timeout client 10m\n  timeout server 10m\n\
-             listen owlpost\n  bind {vip}\n  balance roundrobin\n{}frontend probe\n  bind {probe}\n",
-            servers.collect::<String>()
-        );
-        let directory = tempfile::tempdir().unwrap();
-        let file = directory.path().join("haproxy.cfg");
-        std::fs::write(&file, config).unwrap();
-        let mut command = Command::new("haproxy");
-        let process = command.arg("-db").arg("-f").arg(file).kill_on_drop(true).spawn();
-        let process =
-            process.expect("haproxy is on the PATH: integration/outside-tests installs it");
-        // The probe has a port of its own, so that it takes no turn from the clients.
-        eventually(async || TcpStream::connect(probe).await.ok()).await;
-        Self { address: vip.to_string(), _process: process, _directory: directory }
-    }
+/// Without health checks, so that nothing but the client notices a frozen proxy, and so that the
+/// first two connections go to the first and the second proxy.
+async fn two_proxies(standalone: &Standalone) -> ([Server; 2], Vip) {
+    let start = async || owlpost().proxy_with(standalone.hub(), &["--proxy-protocol"]).await;
+    let proxies = [start().await, start().await];
+    let adjust =
+        |config: String| config.replace(" check check-send-proxy", "").replace("30s", "10m");
+    let vip = Vip::haproxy(&proxies, adjust).await;
+    (proxies, vip)
 }
 
 #[tokio::test]
 #[ignore = "needs HAProxy"]
 async fn a_subscriber_leaves_a_frozen_proxy_and_resumes_from_its_last_ack() {
     let standalone = Standalone::start(&["--hubs", "3"]).await;
-    let (first, second) =
-        (owlpost().proxy(standalone.hub()).await, owlpost().proxy(standalone.hub()).await);
-    let vip = Haproxy::start(&[first.address(), second.address()]).await;
+    let ([first, _second], vip) = two_proxies(&standalone).await;
     let publisher = standalone.client().await;
-    let client = Client::builder(&vip.address)
+    let client = Client::builder(&vip.door.native)
         .heartbeat(Duration::from_millis(500))
         .connect()
         .await
@@ -70,8 +44,10 @@ async fn a_subscriber_leaves_a_frozen_proxy_and_resumes_from_its_last_ack() {
     assert!(resumed.fence() > processed.fence());
 
     first.thaw();
-    // Its wake-up is over once it serves a new client.
-    connect(first.address()).await.read("t").await.unwrap();
+    // Its wake-up is over once it serves a new client, and of these two it gets one.
+    for _ in 0..2 {
+        connect(&vip.door.native).await.read("t").await.unwrap();
+    }
     publish(&publisher, "t", 2001..=3000).await;
     assert_eq!(expect(&mut subscription, 1501..=3000).await.fence(), resumed.fence());
 }
@@ -81,14 +57,12 @@ async fn a_subscriber_leaves_a_frozen_proxy_and_resumes_from_its_last_ack() {
 async fn a_woken_proxys_late_ack_close_and_attach_disturb_nothing() {
     for is_one_proxy in [false, true] {
         let standalone = Standalone::start(&["--hubs", "3"]).await;
-        let (first, second) =
-            (owlpost().proxy(standalone.hub()).await, owlpost().proxy(standalone.hub()).await);
-        let vip = Haproxy::start(&[
-            first.address(),
-            if is_one_proxy { &first } else { &second }.address(),
-        ])
-        .await;
-        let (old_client, client) = (connect(&vip.address).await, connect(&vip.address).await);
+        let ([first, _second], vip) = two_proxies(&standalone).await;
+        let old_client = connect(&vip.door.native).await;
+        if is_one_proxy {
+            connect(&vip.door.native).await;
+        }
+        let client = connect(&vip.door.native).await;
         publish(&client, "t", 1..=100).await;
         let mut old = subscribe(&old_client, "t", KILL).await;
         expect(&mut old, 1..=40).await.ack();

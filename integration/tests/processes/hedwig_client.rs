@@ -3,15 +3,21 @@
 use owlpost_integration::{maven_jars, soon};
 use tokio::process::Command;
 
-use crate::support::*;
+use crate::support::{secrets::*, *};
 
 #[tokio::test]
 #[ignore = "needs Java and Hedwig's client"]
 async fn the_java_client_publishes_subscribes_and_takes_over() {
     let jars = maven_jars("hedwig").await;
-    let standalone = Standalone::start(&["--hubs", "3"]).await;
-    for address in standalone.entrances() {
-        for channels in ["simple", "multiplexed"] {
+    let files = Files::new();
+    let own = Authority::new("ours").equip(&files);
+    let ports = ["--hubs", "3", "--tls-listen", ANY_PORT, "--hub-tls-listen", ANY_PORT];
+    let standalone = Standalone::start(&flags(&own, &ports)).await;
+    let tls_ports =
+        ["hub-tls", "tls"].map(|key| standalone.server.detail(key).split(',').next().unwrap());
+    for (plain, tls) in standalone.entrances().into_iter().zip(tls_ports) {
+        let address = &format!("{plain}:{}", tls.rsplit(':').next().unwrap());
+        for channels in ["simple", "multiplexed", "tls"] {
             let mut java = Command::new("java");
             java.arg("-cp").arg(format!("{jars}/*")).kill_on_drop(true);
             java.args([

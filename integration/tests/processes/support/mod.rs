@@ -1,5 +1,11 @@
 //! What the tests of this package have in common.
 
+pub(crate) mod balancers;
+pub(crate) mod chromium;
+pub(crate) mod follower;
+pub(crate) mod secrets;
+pub(crate) mod web;
+
 use std::{
     ops::RangeInclusive,
     path::PathBuf,
@@ -9,6 +15,7 @@ use std::{
 
 use futures_util::{Stream, StreamExt};
 use owlpost::{Break, Client, Delivery, MessageId, Mode, Subscription};
+pub(crate) use owlpost_integration::ANY_PORT;
 use owlpost_integration::{Owlpost, Server, soon};
 use tempfile::TempDir;
 use tokio::{io::AsyncWriteExt, process::Command};
@@ -44,6 +51,10 @@ impl Standalone {
 
     pub(crate) async fn client(&self) -> Client {
         connect(self.server.address()).await
+    }
+
+    pub(crate) fn web(&self) -> web::Web {
+        web::Web::of(&self.server)
     }
 
     pub(crate) async fn crash_and_restart(&mut self) {

@@ -1,0 +1,109 @@
+//! HAProxy and nginx, on the configurations in `deploy/` with only addresses and paths changed.
+
+use std::{net::TcpListener, process::Stdio};
+
+use owlpost_integration::{Server, eventually, private_host};
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::process::{Child, Command};
+
+use super::{follower::Door, secrets::Files};
+
+/// A process and its children, which end when this is dropped.
+pub(crate) struct Family(pub(super) Child);
+
+impl Family {
+    pub(crate) fn spawn(command: &mut Command) -> Self {
+        let child = command.process_group(0).stdin(Stdio::null()).spawn();
+        Self(child.expect("the program is on the PATH: integration/outside-tests installs it"))
+    }
+
+    fn id(&self) -> u32 {
+        self.0.id().unwrap()
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        let _ = kill_process_group(Pid::from_raw(self.id() as i32).unwrap(), Signal::KILL);
+    }
+}
+
+pub(crate) fn free_address() -> String {
+    TcpListener::bind((private_host(), 0)).unwrap().local_addr().unwrap().to_string()
+}
+
+pub(crate) struct Vip {
+    pub(crate) door: Door,
+    /// After a reload, the older ones still serve the connections that they have.
+    generations: Vec<Family>,
+    pub(crate) files: Files,
+}
+
+impl Vip {
+    /// The proxies must have `--proxy-protocol`.
+    pub(crate) async fn haproxy(proxies: &[Server; 2], adjust: fn(String) -> String) -> Self {
+        let mut vip = Self::new();
+        let mut config = include_str!("../../../../deploy/haproxy.cfg").to_owned();
+        for proxy in proxies {
+            let port = proxy.http_address().rsplit(':').next().unwrap();
+            config = config.replacen("port 9080", &format!("port {port}"), 1);
+        }
+        vip.files.write("haproxy.cfg", adjust(vip.with_addresses(&config, proxies)));
+        vip.reload().await;
+        vip
+    }
+
+    /// Starts another HAProxy, which tells the last one to finish what it has.
+    pub(crate) async fn reload(&mut self) {
+        let mut command = Command::new("haproxy");
+        command.args(["-db", "-q", "-f", &self.files.path("haproxy.cfg")]);
+        command.args(
+            self.generations.last().iter().flat_map(|old| ["-sf".into(), old.id().to_string()]),
+        );
+        self.generations.push(Family::spawn(&mut command));
+        self.until_ready().await;
+    }
+
+    /// Cuts the connections from before the last reload.
+    pub(crate) fn stop_old_generations(&mut self) {
+        self.generations.drain(..self.generations.len() - 1);
+    }
+
+    pub(crate) async fn nginx(proxies: &[Server; 2]) -> Self {
+        let mut vip = Self::new();
+        let config = vip.with_addresses(include_str!("../../../../deploy/nginx.conf"), proxies);
+        let local = |config: String, folder| config.replace(folder, &vip.files.path(""));
+        let file = vip.files.write(
+            "nginx.conf",
+            ["/run", "/var/log/nginx", "/var/lib/nginx"].into_iter().fold(config, local),
+        );
+        vip.generations.push(Family::spawn(Command::new("nginx").args([
+            "-c",
+            &file,
+            "-g",
+            "daemon off;",
+        ])));
+        vip.until_ready().await;
+        vip
+    }
+
+    fn new() -> Self {
+        Self {
+            door: Door::new(&free_address(), &free_address()),
+            generations: Vec::new(),
+            files: Files::new(),
+        }
+    }
+
+    fn with_addresses(&self, config: &str, [first, second]: &[Server; 2]) -> String {
+        let doors = [(1, self.door.clone()), (11, Door::of(first)), (12, Door::of(second))];
+        doors.iter().fold(config.into(), |config, (host, door)| {
+            let config = config.replace(&format!("192.0.2.{host}:9099"), &door.native);
+            config.replace(&format!("192.0.2.{host}:9080"), &door.web.address)
+        })
+    }
+
+    pub(crate) async fn until_ready(&self) {
+        eventually(async || (self.door.web.get("/readyz").await.status == 200).then_some(())).await;
+    }
+}
