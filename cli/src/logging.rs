@@ -23,8 +23,10 @@ pub(crate) fn start(args: &Args) -> Result<Option<WorkerGuard>> {
         }
         _ => (BoxMakeWriter::new(io::stderr), None),
     };
+    let filter = EnvFilter::try_new(&args.log).context("--log is not a valid filter")?;
     let builder = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(&args.log).context("--log is not a valid filter")?)
+        // The HTTP/2 library quotes the URL of an ill-formed request, and with it any token.
+        .with_env_filter(filter.add_directive("h2=off".parse()?))
         .with_writer(writer)
         .log_internal_errors(false);
     // Not `init`, which would also take in the `log` crate's records: the WebSocket library writes

@@ -27,7 +27,6 @@ pub(crate) enum Offer {
 
 pub(crate) struct Security {
     gate: Gate,
-    anonymous_token: Option<Token>,
     tls: Option<Tls>,
     is_tls_required: bool,
     /// Nobody is asked who they are, and the operator has not said that this is meant.
@@ -37,24 +36,23 @@ pub(crate) struct Security {
 impl Security {
     pub(crate) fn load(args: &SecurityArgs) -> Result<Self> {
         let (gate, tls) = (gate(args)?, server_tls(args)?);
-        let anonymous_token =
-            args.anonymous_token_file.as_deref().map(secrets::read_token).transpose()?;
-        if let Some(token) = &anonymous_token {
-            gate.authenticate(Some(token)).context("--anonymous-token-file")?;
+        if let Some(path) = args.anonymous_token_file.clone() {
+            let start = |token: Token| {
+                gate.authenticate(Some(&token))?;
+                gate.set_anonymous_token(token);
+                Ok(gate.clone())
+            };
+            let (paths, load) = (vec![path.clone()], move || secrets::read_token(&path));
+            load_and_follow("anonymous token", paths, load, start, Gate::set_anonymous_token)
+                .context("--anonymous-token-file")?;
         }
         let is_for_loopback_only =
             gate.is_open() && args.tls_client_ca.is_none() && !args.allow_unauthenticated;
-        Ok(Self {
-            gate,
-            anonymous_token,
-            tls,
-            is_tls_required: args.is_tls_required(),
-            is_for_loopback_only,
-        })
+        Ok(Self { gate, tls, is_tls_required: args.is_tls_required(), is_for_loopback_only })
     }
 
     pub(crate) fn configure(&self, config: &mut ServerConfig) {
-        (config.gate, config.anonymous_token) = (self.gate.clone(), self.anonymous_token.clone());
+        config.gate = self.gate.clone();
     }
 
     pub(crate) fn has_tls(&self) -> bool {

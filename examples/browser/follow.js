@@ -38,7 +38,6 @@ const LONGEST_PAUSE_MS = 5000;
 export async function follow(place, { transport, getToken, onMessage, onStatus }) {
   // Coming back with the last event's id is a resume, which never displaces a newer holder.
   let resume = "";
-  let processed = "";
   let pause = FIRST_PAUSE_MS;
 
   /** @param {string} token @returns {Promise<string>} */
@@ -58,7 +57,6 @@ export async function follow(place, { transport, getToken, onMessage, onStatus }
             reportError(error);
             return hear("lost");
           }
-          processed = eventId ?? "";
         }
         resume = eventId || resume;
         if (name === "attached") {
@@ -66,7 +64,7 @@ export async function follow(place, { transport, getToken, onMessage, onStatus }
           onStatus("attached");
         }
         // After an attach too, since the last ack may have been lost with the last connection.
-        if (processed && (name === "message" || name === "attached")) ack(processed);
+        if (name === "message" || name === "attached") ack(resume);
         if (name === "gap") onStatus(`messages ${data.first} to ${data.last} are gone`);
         if (name === "interrupted") onStatus("reconnecting");
         if ([...FINAL, "expired", "lost"].includes(name)) {

@@ -5,6 +5,8 @@
 //! | `publish_subscribe` | connecting, publishing and subscribing | `owlpost standalone` |
 //! | `custom_layer` | a tower layer of your own in the client's stack | `owlpost standalone` |
 //! | `takeover` | a subscription taken over from a blackholed channel | nothing |
+//!
+//! `browser/` is a web page that subscribes over an event stream or a WebSocket.
 
 /// The server named by the program's first argument, or else `owlpost standalone`'s.
 pub fn server() -> String {

@@ -167,6 +167,8 @@ pub enum EndReason {
     Repositioned,
     /// The attachment's token expired.
     Expired,
+    /// The same holder has resumed on another connection.
+    Replaced,
 }
 
 impl EndReason {
@@ -182,6 +184,7 @@ impl EndReason {
             Self::Suspended => "suspended",
             Self::Repositioned => "repositioned",
             Self::Expired => "expired",
+            Self::Replaced => "replaced",
         }
     }
 }

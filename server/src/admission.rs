@@ -11,7 +11,10 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{Meters, ServerConfig, auth::Gate};
+use crate::{
+    Meters, ServerConfig,
+    auth::{Gate, Terms},
+};
 
 /// Roughly what a waiting publish costs in memory beyond its messages.
 const PUBLISH_OVERHEAD_BYTES: usize = 512;
@@ -25,7 +28,6 @@ const PATIENCE: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug)]
 pub struct Admission {
     gate: Gate,
-    anonymous_token: Option<Token>,
     meters: Meters,
     publish_bytes: Budget,
     other_requests: Budget,
@@ -63,7 +65,6 @@ impl Admission {
     pub(crate) fn new(config: &ServerConfig, meters: Meters) -> Self {
         Self {
             gate: config.gate.clone(),
-            anonymous_token: config.anonymous_token.clone(),
             meters,
             publish_bytes: Budget::new(config.max_pending_publish_bytes.max(MAX_FRAME_BYTES)),
             other_requests: Budget::new(config.max_pending_requests),
@@ -72,8 +73,10 @@ impl Admission {
 
     /// Checks that `token` is valid, whatever it grants.
     pub fn authenticate(&self, token: Option<&Token>) -> Result<(), Error> {
-        let token = token.or(self.anonymous_token.as_ref());
-        self.gate.authenticate(token).inspect_err(|error| self.meters.refused(error.kind()))
+        let token = token.cloned().or_else(|| self.gate.anonymous_token());
+        self.gate
+            .authenticate(token.as_ref())
+            .inspect_err(|error| self.meters.refused(error.kind()))
     }
 
     /// Checks that `token` grants `operation`, and reserves room for it.
@@ -92,8 +95,8 @@ impl Admission {
         token: Option<Token>,
         is_stock: bool,
     ) -> Result<Pass, Error> {
-        let (arrived, token) = (Instant::now(), token.or_else(|| self.anonymous_token.clone()));
-        let expiry = (self.gate.authorize(operation, token.as_ref()))
+        let (arrived, token) = (Instant::now(), token.or_else(|| self.gate.anonymous_token()));
+        let terms = (self.gate.authorize(operation, token.as_ref()))
             .inspect_err(|error| self.meters.refused(error.kind()))?;
         let (permit, size) = match operation {
             Operation::Publish(publish) => {
@@ -112,7 +115,7 @@ impl Admission {
             ));
         };
         let (meters, operation) = (self.meters.clone(), operation.name());
-        Ok(Pass { token, expiry, operation, size, arrived, meters, _permit })
+        Ok(Pass { token, terms, operation, size, arrived, meters, _permit })
     }
 }
 
@@ -120,7 +123,7 @@ impl Admission {
 #[derive(Debug)]
 pub struct Pass {
     token: Option<Token>,
-    expiry: Option<SystemTime>,
+    terms: Terms,
     operation: &'static str,
     /// A publish's messages and bytes.
     size: Option<(u64, u64)>,
@@ -137,8 +140,12 @@ impl Pass {
 
     /// When that token expires, and an attachment made with it must end.
     pub fn expiry(&self) -> Option<Instant> {
-        let left = self.expiry?.duration_since(SystemTime::now()).unwrap_or_default();
+        let left = self.terms.expiry?.duration_since(SystemTime::now()).unwrap_or_default();
         Instant::now().checked_add(left)
+    }
+
+    pub(crate) fn is_for_admin(&self) -> bool {
+        self.terms.is_for_admin
     }
 
     /// Counts the request's answer, and gives its room back.

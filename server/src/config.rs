@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use owlpost_protocol::{OsRandom, Random, Token};
+use owlpost_protocol::{OsRandom, Random};
 
 use crate::{Metrics, auth::Gate};
 
@@ -27,8 +27,7 @@ pub struct ServerConfig {
     pub drain_time: Duration,
     /// Checks tokens.
     pub gate: Gate,
-    /// Stands in for the token of a request that has none, such as a stock client's.
-    pub anonymous_token: Option<Token>,
+
     /// Where the server counts. Servers in one process can share it.
     pub metrics: Metrics,
     /// Where HTTP is served, for those who send it to a native port by mistake.
@@ -48,7 +47,6 @@ impl Default for ServerConfig {
             stall_timeout: Duration::from_secs(60),
             drain_time: Duration::ZERO,
             gate: Gate::default(),
-            anonymous_token: None,
             metrics: Metrics::default(),
             http_address: None,
             random: Arc::new(OsRandom),

@@ -66,7 +66,11 @@ pub(super) fn judge_attach(
     match (attach.mode, occupancy) {
         (Mode::Create, _) if !is_creator => refuse(ErrorKind::AlreadyExists, "exists already"),
         (_, Occupancy::Free) => Ok(None),
-        _ if attach.holder == subscription.latest.id => Ok(Some(EndReason::Disconnected)),
+        _ if attach.holder == subscription.latest.id => {
+            // Anything but a resume may be a late copy of the very request that the holder lives on.
+            let is_resume = attach.ticket.is_some_and(|ticket| ticket.first.is_some());
+            Ok(Some(if is_resume { EndReason::Replaced } else { EndReason::Disconnected }))
+        }
         (_, Occupancy::HeldByAdmin) => refuse(ErrorKind::Busy, "is held by an administrator"),
         (Mode::CreateOrAttachOrKill, _) => Ok(Some(EndReason::Killed)),
         (Mode::Admin, _) => Ok(Some(EndReason::Suspended)),

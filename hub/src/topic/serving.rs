@@ -8,8 +8,8 @@ use std::{
 };
 
 use owlpost_protocol::{
-    Batch, EndReason, Error, ErrorKind, Handle, MessageId, Operation, Reply, SubscriberId, Topic,
-    admin::AdminRequest,
+    Ack, Batch, EndReason, Error, ErrorKind, Handle, MessageId, Operation, Reply, SubscriberId,
+    Topic, Unsubscribe, admin::AdminRequest,
 };
 use owlpost_server::{Call, Channel, Responder};
 use tokio::time::Instant;
@@ -20,6 +20,7 @@ use super::{
     delivery::{AttachmentKey, Delivery, Errand},
     entry::{Change, Cursors},
     recorder::Recorder,
+    rules::Occupancy,
     state::{TopicState, store_subscription},
 };
 use crate::store::{StoreError, Urgency};
@@ -115,6 +116,14 @@ impl Serving {
             Operation::Attach(attach) => return self.attach(attach, responder),
             Operation::Read(read) => return self.read(&read, responder),
             Operation::Publish(publish) => self.publish(publish),
+            // A number can be guessed, so it alone must not pass for the administrator's.
+            Operation::Ack(Ack { subscriber, .. })
+            | Operation::Unsubscribe(Unsubscribe { subscriber, number: Some(_), .. })
+                if !responder.is_for_admin()
+                    && self.occupancy(&subscriber) == Occupancy::HeldByAdmin =>
+            {
+                Err(Error::new(ErrorKind::Superseded, "an administrator has attached since"))
+            }
             Operation::Ack(ack) => self.flush_ack(&ack),
             Operation::Unsubscribe(unsubscribe) => self.unsubscribe(&unsubscribe),
             _ => Err(Error::new(ErrorKind::Unsupported, "a hub does not offer this operation")),

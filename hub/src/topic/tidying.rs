@@ -1,10 +1,10 @@
-//! Applies retention: expires idle subscriptions, drops old messages, and trims the log.
+//! Applies retention: expires idle subscriptions and keys, drops old messages, and trims the log.
 
 use owlpost_protocol::{Error, SubscriberId, Unsubscribe};
 
 use super::{
     OwnedTopic,
-    entry::{Keeping, Mark},
+    entry::{Keeping, Mark, to_micros},
     retention::Limits,
     serving::{Serving, Unlogged},
 };
@@ -16,6 +16,8 @@ impl OwnedTopic {
         let (limits, search) = self.with(|serving| {
             serving.check_open()?;
             serving.expire_subscriptions(now)?;
+            let window = to_micros(self.environment.config.key_window);
+            serving.state.keys.expire(now.saturating_sub(window));
             let limits = serving.limits();
             let is_due = limits.next_drop(&serving.state).is_some_and(|time| time <= now);
             Ok::<_, Error>((

@@ -195,3 +195,19 @@ async fn a_reader_resumes_until_its_topic_is_deleted_and_a_quiet_stream_has_hear
     events.expect("deleted").await;
     assert_eq!(web.events("/v1/topics/t/events").await.unwrap_err().refusal(), "410 deleted");
 }
+
+#[tokio::test]
+async fn two_tabs_that_start_from_one_saved_id_do_not_fight() {
+    let standalone = Standalone::start(&[]).await;
+    let web = standalone.web();
+    let mut first = web.events(EVENTS).await.unwrap();
+    let saved = first.expect("attached").await.id;
+    let mut second = resume(&web, &saved).await.unwrap();
+    second.expect("attached").await;
+
+    let last = first.expect("interrupted").await;
+    assert_eq!(last.data["reason"], "replaced");
+    assert_eq!(resume(&web, &last.id).await.unwrap_err().status, 204);
+    publish(&standalone.client().await, "t", 1..=1).await;
+    expect_ids(&mut second, 1..=1).await;
+}

@@ -130,6 +130,9 @@ async fn another_sites_page_is_refused_unless_its_origin_is_listed() {
         assert_eq!(stranger.events(events).await.unwrap_err().status, 403);
         assert_eq!(stranger.socket("").await.err().unwrap().status, 403);
     }
+    let image = web.with("user-agent", "Mozilla/5.0");
+    assert_eq!(image.events(events).await.unwrap_err().status, 403);
+    image.with("referer", &format!("http://{}/page", web.address)).events(events).await.unwrap();
     let own = web.with("origin", &format!("http://{}", web.address));
     assert_eq!(own.post(MESSAGES, "").await.json()["id"], 1);
     let listed = web.with("origin", "https://app.example");

@@ -9,8 +9,8 @@ use std::{
 };
 
 use owlpost::{
-    AttachmentNumber, Client, Error, ErrorKind, Mode,
-    relay::{Ack, Operation, Position},
+    AttachmentNumber, Client, Error, ErrorKind, Mode, SubscriberId, Topic,
+    relay::{Ack, Operation, Position, Unsubscribe},
 };
 use owlpost_integration::{Balancer, StockClient, eventually, soon};
 use owlpost_protocol::wire::OperationType;
@@ -375,6 +375,11 @@ async fn stock_clients_get_what_the_anonymous_token_grants() {
             );
         }
     }
+    files.write("anonymous", token(&json!({ "publish": ["closed"] })));
+    for address in standalone.entrances() {
+        let mut stock = StockClient::connect(address, "closed").await;
+        eventually(async || (stock.status(OperationType::Publish).await == 0).then_some(())).await;
+    }
 }
 
 #[tokio::test]
@@ -396,10 +401,36 @@ async fn a_server_does_not_start_open_beyond_loopback_or_with_a_weak_key() {
         ("hunter2".to_owned(), "needs 32"),
         (Authority::new("").key(), "private key"),
         (format!("ssh-ed25519 {SECRET}"), "not a secret"),
+        ("MCowBQYDK2VwAyEA".to_owned() + SECRET, "not a secret"),
+        (r#"{"keys":[{"kty":"oct","k":"YQ"}]}"#.into(), "needs 32"),
+        (r#"{"keys":[{"kty":"OKP","crv":"Ed25519","x":"YQ"}]}"#.into(), "needs 32"),
         ("{}".into(), "not a JWK set"),
     ] {
         let complaint =
             refusal(&format!("{exposed} --token-keys {}", files.write("key", content))).await;
         assert!(complaint.contains(cause), "{complaint}");
     }
+}
+
+#[tokio::test]
+async fn a_holders_token_cannot_act_under_an_administrators_number() {
+    let files = Files::new();
+    let standalone = Standalone::start(&["--token-keys", &files.write("key", SECRET)]).await;
+    let client = |grants| Door::of(&standalone.server).bearing(&token(&grants)).client();
+    let (operator, holder) =
+        (client(everything()), client(json!({ "subscribe": [{ "topic": "t", "id": "s" }] })));
+    publish(&operator, "t", 1..=1).await;
+    subscribe(&holder, "t", KILL).await;
+    let borrowed = subscribe(&operator, "t", Mode::Admin).await;
+
+    let (topic, subscriber, number) =
+        (Topic::new("t").unwrap(), SubscriberId::new("s").unwrap(), borrowed.fence());
+    let ack =
+        Operation::Ack(Ack::new(topic.clone(), subscriber.clone(), Position { id: 1, number }));
+    for operation in
+        [ack, Operation::Unsubscribe(Unsubscribe::new(topic, subscriber, Some(number)))]
+    {
+        assert_eq!(holder.relay(operation).await.unwrap_err().kind(), ErrorKind::Superseded);
+    }
+    borrowed.unsubscribe().await.unwrap();
 }

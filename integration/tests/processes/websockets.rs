@@ -109,10 +109,46 @@ async fn a_bad_command_gets_an_error_that_names_the_cause_and_the_socket_stays()
             "{error:?}"
         );
     }
+    assert!(socket.ask(json!({ "op": "x".repeat(1 << 20) })).await.data.to_string().len() < 1000);
     assert_eq!(socket.ask(json!({ "op": "ping" })).await.name, "done");
     let _ = socket.stream.send(Message::text("x".repeat(3 << 20))).await;
     while let Some(event) = socket.next().await {
         assert_eq!(event.name, "interrupted");
     }
     assert_eq!(standalone.web().get("/v1/ws").await.refusal(), "400 invalid");
+}
+
+#[tokio::test]
+async fn commands_about_one_thing_take_effect_in_their_order_whatever_the_redirects() {
+    let standalone = Standalone::start(&["--hubs", "3"]).await;
+    let mut socket = standalone.web().socket("").await.ok().unwrap();
+    for round in 0..12 {
+        let topic = format!("t{round}");
+        for id in 1..=12 {
+            let key = Some(id.to_string()).filter(|_| round % 2 == 0 || id % 3 == 0);
+            socket.send(json!({ "op": "publish", "ref": id, "topic": topic, "text": "", "idempotency_key": key })).await;
+        }
+        for _ in 1..=12 {
+            let receipt = socket.next().await.unwrap().data;
+            assert_eq!(receipt["id"], receipt["ref"]);
+        }
+
+        // What a page does when a component is mounted twice.
+        let subscribe = |name| json!({ "op": "subscribe", "ref": name, "topic": format!("u{round}"), "subscription": "s" });
+        let unsubscribe = json!({ "op": "unsubscribe", "ref": 3, "topic": format!("u{round}"), "subscription": "s" });
+        for command in
+            [subscribe(1), json!({ "op": "detach", "ref": 1 }), subscribe(2), unsubscribe]
+        {
+            socket.send(command).await;
+        }
+        let mut heard = Vec::new();
+        while heard.len() < 4 {
+            let event = socket.next().await.unwrap();
+            heard.push(format!("{} {}", event.data["ref"], event.name));
+            // It comes only if the hub answers before the proxy reads the detach.
+            heard.retain(|line| line != "1 attached");
+        }
+        heard.sort();
+        assert_eq!(heard, ["1 detached", "2 attached", "2 deleted", "3 done"]);
+    }
 }

@@ -41,7 +41,18 @@ same_variants!(
     reason_from_wire,
     EndReason,
     wire::end::Reason,
-    [Disconnected, Killed, Deleted, Moved, ShuttingDown, Suspended, Repositioned, Expired, Damaged,]
+    [
+        Disconnected,
+        Killed,
+        Deleted,
+        Moved,
+        ShuttingDown,
+        Suspended,
+        Repositioned,
+        Expired,
+        Damaged,
+        Replaced,
+    ]
 );
 
 same_variants!(

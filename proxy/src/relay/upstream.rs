@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use owlpost::{Client, Error, ErrorKind, relay::Operation};
+use owlpost::{Client, Error, ErrorKind, Request, relay::Operation};
 use parking_lot::Mutex;
 use tokio::time::Instant;
+use tower::util::MapRequestLayer;
 
 use crate::ProxyConfig;
 
@@ -54,10 +55,10 @@ impl Upstream {
                 .max_in_flight(usize::MAX)
                 .max_pending_bytes(usize::MAX)
         };
-        let mut stock = builder(STOCK_PUBLISH_DEADLINE);
-        if let Some(token) = &config.server.anonymous_token {
-            stock = stock.token(token.expose());
-        }
+        let gate = config.server.gate.clone();
+        // Taken for each attempt, since it can be replaced while the proxy runs.
+        let with_token = move |request: Request| request.with_token(gate.anonymous_token());
+        let stock = builder(STOCK_PUBLISH_DEADLINE).layer(MapRequestLayer::new(with_token));
         Ok(Self {
             attachments: builder(REQUEST_DEADLINE).build()?,
             publishes: builder(REQUEST_DEADLINE).build()?,

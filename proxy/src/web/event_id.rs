@@ -82,6 +82,15 @@ impl EventId {
         }
     }
 
+    /// The same id, which can still ack and no longer resume.
+    pub(super) fn spent(self) -> Self {
+        self.with_latest(AttachmentNumber::default())
+    }
+
+    pub(super) fn is_spent(self) -> bool {
+        self == self.spent()
+    }
+
     pub(super) fn with_latest(self, latest: AttachmentNumber) -> Self {
         Self { latest, ..self }
     }

@@ -89,6 +89,11 @@ impl Feed {
         let is_resume = wish.resume.is_some();
         let (operation, id) = wish.into_operation(&caller)?;
         let pass = caller.admit(&operation).await?;
+        if is_resume && id.is_spent() {
+            return Err(
+                Error::new(ErrorKind::Killed, "a copy of this client has taken over").into()
+            );
+        }
         let (expiry, started) = (pass.expiry(), caller.relay.attach(operation, pass.token()));
         let result = async {
             let (forwarder, attached) = started?;
@@ -139,9 +144,14 @@ impl Feed {
             reason = forward => Some(reason),
         };
         // The last event may wait for ever for a client that does not read. The attachment must not.
-        let freed = forwarder.detach(reason);
+        let (freed, last_id) = (forwarder.detach(reason), outlet.id);
         drop((forwarder, outlet));
         let last = match reason {
+            // A client that has resumed no longer reads here. Whoever does is a second tab that
+            // started from the same saved id, and the two would displace each other for ever.
+            Some(reason @ EndReason::Replaced) => {
+                Event { id: Some(last_id.spent()), ..Event::ended(reason) }
+            }
             Some(reason) => Event::ended(reason),
             None => {
                 freed.await;

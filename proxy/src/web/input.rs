@@ -19,8 +19,9 @@ use crate::relay::{Hold, Relay};
 
 const MAX_JSON_BYTES: usize = 16 << 10;
 
-pub(super) fn invalid(why: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Invalid, why)
+/// A parser's words can quote any amount of the input, so they are cut short.
+pub(super) fn invalid(why: impl AsRef<str>) -> Error {
+    Error::new(ErrorKind::Invalid, format!("{:.400}", why.as_ref()))
 }
 
 /// The segments of a path, decoded.

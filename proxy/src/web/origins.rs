@@ -4,7 +4,9 @@ use std::{net::IpAddr, sync::Arc};
 
 use axum::{
     extract::{Request, State},
-    http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header::*, uri::Authority},
+    http::{
+        HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, header::*, uri::Authority,
+    },
     middleware::Next,
     response::{IntoResponse, Response},
 };
@@ -28,7 +30,7 @@ pub(super) async fn guard(
     next: Next,
 ) -> Response {
     let host = request.uri().authority().map(Authority::as_str).or(text(request.headers(), HOST));
-    let verdict = judge(&relay.config, request.headers(), host.unwrap_or_default());
+    let verdict = judge(&relay.config, request.uri(), request.headers(), host.unwrap_or_default());
     let is_api = request.uri().path().starts_with("/v1/");
     let mut response = match &verdict {
         Err(why) if is_api => {
@@ -55,17 +57,27 @@ pub(super) async fn guard(
 /// Returns the origin if it is a listed one, and nothing for the proxy's own pages and for programs.
 fn judge(
     config: &ProxyConfig,
+    uri: &Uri,
     headers: &HeaderMap,
     host: &str,
 ) -> Result<Option<HeaderValue>, String> {
     let is_own_name = !config.is_local_only || is_local(host);
     let Some(origin) = headers.get(ORIGIN) else {
-        // A link or an image sends no origin, and a GET can take a subscription over.
-        if matches!(text(headers, "sec-fetch-site"), Some("cross-site" | "same-site")) {
-            return Err("another site has sent this request without its origin".into());
-        }
         let is_browser =
             text(headers, USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/"));
+        // A link or an image sends no origin, and a GET can take a subscription over.
+        let is_foreign = match text(headers, "sec-fetch-site") {
+            Some(site) => matches!(site, "cross-site" | "same-site"),
+            // Browsers leave that header out over plain HTTP, where only the referrer tells.
+            None => {
+                is_browser && relies_on_position(uri, headers) && !has_own_referrer(headers, host)
+            }
+        };
+        if is_foreign {
+            return Err(
+                "a browser has sent this request, and not from a page that is allowed".into()
+            );
+        }
         let is_listed = |listed: &String| listed == "*" || has_host(listed, host);
         if is_browser && !is_own_name && !config.allowed_origins.iter().any(is_listed) {
             return Err(format!("pages of {host:?} are not allowed; see --allow-origin"));
@@ -84,6 +96,20 @@ fn judge(
         return Ok(None);
     }
     Err(format!("pages of {name:?} are not allowed; see --allow-origin"))
+}
+
+/// Whether it asks for a stream with no token, and so by nothing but where the browser is.
+fn relies_on_position(uri: &Uri, headers: &HeaderMap) -> bool {
+    let is_token =
+        |pair: &str| pair.strip_prefix("access_token=").is_some_and(|token| !token.is_empty());
+    uri.path().ends_with("/events")
+        && !headers.contains_key(AUTHORIZATION)
+        && !uri.query().unwrap_or_default().split('&').any(is_token)
+}
+
+fn has_own_referrer(headers: &HeaderMap, host: &str) -> bool {
+    let referrer = text(headers, REFERER).and_then(|text| text.parse::<Uri>().ok());
+    referrer.is_some_and(|uri| uri.authority().is_some_and(|own| own == host))
 }
 
 /// The scheme is not compared: a balancer may have ended the TLS.

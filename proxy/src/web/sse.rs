@@ -34,8 +34,9 @@ const HEADERS: [(HeaderName, &str); 2] = [
 /// clients of a lost proxy do not all return at once.
 const RETRY_MILLIS: u64 = 500;
 
-/// A ticket that only needed renewing is sent again at once. Zero makes some libraries use their default.
-const RESEND_MILLIS: u64 = 1;
+/// A ticket that only needed renewing is sent again soon. Not at once, since the browser keeps to
+/// this pace if an outage begins just then.
+const RESEND_MILLIS: u64 = 25;
 
 pub(super) async fn read(
     caller: Caller,
@@ -66,8 +67,8 @@ async fn open(
     let (wish, heartbeat) =
         (wish(topic, subscriber, query, headers)?, Heartbeat::new(&caller, query)?);
     let (relay, jitter) = (caller.relay.clone(), caller.relay.config.random.next_u64());
-    let retry = |millis| format!("retry: {millis}\n").into_bytes();
-    let mut start = retry(RETRY_MILLIS + jitter % RETRY_MILLIS);
+    let retry = |millis| format!("retry: {}\n", millis + jitter % millis).into_bytes();
+    let mut start = retry(RETRY_MILLIS);
     let feed = match Feed::open(caller, wish).await {
         Ok(feed) => feed,
         Err(Failure::Passing(error, id)) => {

@@ -21,7 +21,17 @@ pub trait Insiders: fmt::Debug + Send + Sync + 'static {
 pub struct Gate {
     checks: Option<Arc<Checks>>,
     insiders: Option<Arc<dyn Insiders>>,
+    anonymous: Arc<RwLock<Option<Token>>>,
 }
+
+/// On what terms a request has been let in.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    pub(crate) expiry: Option<SystemTime>,
+    pub(crate) is_for_admin: bool,
+}
+
+const UNRESTRICTED: Terms = Terms { expiry: None, is_for_admin: true };
 
 #[derive(Debug)]
 struct Checks {
@@ -41,7 +51,7 @@ impl Gate {
     /// Demands a token signed with one of `keys`, whose `aud` has `audience` if that is given.
     pub fn new(keys: Keys, audience: Option<String>) -> Self {
         let state = RwLock::new(State { keys: Arc::new(keys), ..State::default() });
-        Self { checks: Some(Arc::new(Checks { audience, state })), insiders: None }
+        Self { checks: Some(Arc::new(Checks { audience, state })), ..Self::default() }
     }
 
     /// The same gate, which also lets `insiders` in.
@@ -62,29 +72,39 @@ impl Gate {
         }
     }
 
+    /// Sets the token that stands in for that of a request which has none, such as a stock client's.
+    pub fn set_anonymous_token(&self, token: Token) {
+        *self.anonymous.write() = Some(token);
+    }
+
+    /// That token.
+    pub fn anonymous_token(&self) -> Option<Token> {
+        self.anonymous.read().clone()
+    }
+
     /// Checks that `token` is valid, whatever it grants.
     pub fn authenticate(&self, token: Option<&Token>) -> Result<(), Error> {
         let Some(checks) = &self.checks else { return Ok(()) };
         checks.claims(token)?.check_time(SystemTime::now()).map(drop)
     }
 
-    /// Checks that `token` grants `operation`, and returns when it ceases to.
-    pub fn authorize(
+    pub(crate) fn authorize(
         &self,
         operation: &Operation,
         token: Option<&Token>,
-    ) -> Result<Option<SystemTime>, Error> {
+    ) -> Result<Terms, Error> {
         let Some(checks) = self.checks.as_ref().filter(|_| !matches!(operation, Operation::Ping))
         else {
-            return Ok(None);
+            return Ok(UNRESTRICTED);
         };
         if let Some(verdict) = self.insiders.as_ref().and_then(|insiders| insiders.judge(token?)) {
-            return verdict.map(|()| None);
+            return verdict.map(|()| UNRESTRICTED);
         }
         let claims = checks.claims(token)?;
         let expiry = claims.check_time(SystemTime::now())?;
         claims.grants.check(operation)?;
-        Ok(expiry)
+        let is_for_admin = operation.topic().is_some_and(|topic| claims.grants.is_admin_of(topic));
+        Ok(Terms { expiry, is_for_admin })
     }
 }
 

@@ -68,6 +68,10 @@ impl Grants {
         }
     }
 
+    pub(super) fn is_admin_of(&self, topic: &Topic) -> bool {
+        any(&self.admin, topic)
+    }
+
     fn may_read(&self, topic: &Topic) -> bool {
         any(&self.admin, topic) || self.subscribe.iter().any(|g| matches(&g.topic, topic.as_str()))
     }
@@ -80,7 +84,7 @@ impl Grants {
     }
 
     fn may_administer(&self, request: &AdminRequest) -> bool {
-        use ProcedureRequest::{Acknowledge, Get, Submit};
+        use ProcedureRequest::{Get, Submit};
         let covers_all_from = |prefix| {
             self.admin.iter().any(|pattern| pattern.ends_with('*') && matches(pattern, prefix))
         };
@@ -91,7 +95,7 @@ impl Grants {
             }
             AdminRequest::Topics(page) => covers_all_from(&page.prefix),
             // Whoever can start a procedure must be able to wait for it.
-            AdminRequest::Procedure(Get(_) | Acknowledge(_)) => !self.admin.is_empty(),
+            AdminRequest::Procedure(Get(_)) => !self.admin.is_empty(),
             _ => covers_all_from(""),
         }
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use jsonwebtoken::{
-    Algorithm, DecodingKey, EncodingKey, Validation,
+    Algorithm, AlgorithmFamily, DecodingKey, EncodingKey, Validation,
     errors::ErrorKind as JwtError,
     jwk::{JwkSet, PublicKeyUse},
 };
@@ -13,6 +13,18 @@ use super::{Claims, unauthenticated};
 
 /// HS256 is no stronger than its secret, and a token lets anyone guess at that offline.
 const MIN_SECRET_BYTES: usize = 32;
+
+const ED25519_BYTES: usize = 32;
+
+/// In base64, the algorithm's name in an RSA, P-256, P-384 and Ed25519 public key, and SSH's names.
+const PUBLIC_KEY_MARKS: [&str; 6] = [
+    "BgkqhkiG9w0BAQEF",
+    "MFkwEwYHKoZIzj0",
+    "MHYwEAYHKoZIzj0",
+    "MCowBQYDK2Vw",
+    "ssh-",
+    "ecdsa-sha2-",
+];
 
 /// A token without a `kid` is tried against each.
 const MAX_KEYS: usize = 64;
@@ -36,7 +48,7 @@ fn recognise(file: &[u8]) -> Result<Content<'_>, Error> {
         pem if pem.contains("-----BEGIN") => Content::PublicPem(pem.as_bytes()),
         json if json.starts_with('{') => Content::KeySet(json),
         other
-            if other.contains('\n') || other.starts_with("ssh-") || other.starts_with("ecdsa-") =>
+            if other.contains('\n') || PUBLIC_KEY_MARKS.iter().any(|mark| other.contains(mark)) =>
         {
             return Err(invalid("it is not a secret on one line, a key in PEM or a JWK set"));
         }
@@ -89,6 +101,16 @@ impl Keys {
     fn push(&mut self, id: &str, key: DecodingKey) -> Result<(), Error> {
         if self.0.len() >= MAX_KEYS {
             return Err(invalid(format!("there are more than {MAX_KEYS} keys")));
+        }
+        let length = key.try_get_as_bytes().map_or(0, <[u8]>::len);
+        let is_fit = match key.family() {
+            AlgorithmFamily::Hmac => length >= MIN_SECRET_BYTES,
+            // The library would panic at the first token for a shorter one.
+            AlgorithmFamily::Ed => length == ED25519_BYTES,
+            _ => true,
+        };
+        if !is_fit {
+            return Err(invalid(format!("the key {id:?} has {length} bytes, and needs 32")));
         }
         self.0.push((id.into(), key));
         Ok(())

@@ -23,6 +23,7 @@ mod grants;
 mod keys;
 
 pub use claims::Claims;
+pub(crate) use gate::Terms;
 pub use gate::{Gate, Insiders};
 pub use grants::{Grants, SubscribeGrant};
 pub use keys::Keys;

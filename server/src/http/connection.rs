@@ -157,8 +157,7 @@ fn serve_http1(
 fn is_spared(refusal: &Error, path: &str) -> bool {
     matches!(
         (refusal.kind(), path),
-        (ErrorKind::Forbidden, "/healthz" | "/readyz")
-            | (ErrorKind::Overloaded, "/healthz" | "/metrics")
+        (ErrorKind::Forbidden, "/healthz" | "/readyz") | (ErrorKind::Overloaded, "/healthz")
     )
 }
 

@@ -28,10 +28,6 @@ use crate::{Meters, Pass};
 /// Deliveries stop while this much is unwritten, whatever credit the client has granted.
 const DELIVERY_BYTES: usize = 512 << 10;
 
-/// Requests are not read while this much is unwritten, which bounds the replies of a client that
-/// sends and never reads.
-const BACKLOG_BYTES: usize = 16 << 20;
-
 /// A stock client gets a frame per message, which can be far larger than the message.
 const STOCK_DELIVERY_COUNT: u64 = 512;
 
@@ -198,8 +194,8 @@ impl Channel {
         }
     }
 
-    pub(crate) async fn wait_for_backlog(&self) {
-        while self.0.unwritten_bytes.load(SeqCst) > BACKLOG_BYTES {
+    pub(crate) async fn wait_for_backlog(&self, limit: usize) {
+        while self.0.unwritten_bytes.load(SeqCst) > limit {
             self.0.wrote.notified().await;
         }
     }
@@ -276,6 +272,11 @@ impl Responder {
     /// The token that the request was admitted with.
     pub fn token(&self) -> Option<Token> {
         self.pass.as_ref()?.token()
+    }
+
+    /// Whether that token grants admin on the request's topic, or none is needed.
+    pub fn is_for_admin(&self) -> bool {
+        self.pass.as_ref().is_some_and(|pass| pass.is_for_admin())
     }
 
     /// Sends the answer.

@@ -21,6 +21,13 @@ use crate::{Dropped, Server, port::Arrival};
 /// How long a closing connection waits for its last answers to be given, and again to be read.
 pub(super) const LINGER: Duration = Duration::from_secs(2);
 
+/// Requests are not read while this much is unwritten, which bounds the replies of a client that
+/// sends and never reads.
+const BACKLOG_BYTES: usize = 16 << 20;
+
+/// The same, for a client that has yet to show a token that grants anything.
+const STRANGERS_BACKLOG_BYTES: usize = 16 << 10;
+
 /// Why a connection stops taking requests.
 #[derive(Debug)]
 enum Ending {
@@ -118,8 +125,10 @@ async fn read_requests(
         if wake != alarm.deadline() {
             alarm.as_mut().reset(wake);
         }
+        let backlog =
+            if dispatcher.is_stranger() { STRANGERS_BACKLOG_BYTES } else { BACKLOG_BYTES };
         let next_frame = async {
-            channel.wait_for_backlog().await;
+            channel.wait_for_backlog(backlog).await;
             frames.next().await
         };
         let frame = tokio::select! {

@@ -23,6 +23,7 @@ pub(crate) struct Dispatcher<S> {
     /// Takes the heartbeat interval. It is gone once the dialect is settled.
     negotiation: Option<oneshot::Sender<Duration>>,
     is_extended: bool,
+    is_stranger: bool,
     /// To a stock client, the connection is the holder.
     stock_holder: HolderId,
     /// Stock clients reuse transaction ids, so these cannot serve as handles.
@@ -45,6 +46,7 @@ impl<S: Session> Dispatcher<S> {
             admission: server.admission(),
             negotiation: Some(negotiation),
             is_extended: false,
+            is_stranger: true,
             stock_holder: HolderId::generate(&*server.config().random),
             last_stock_handle: 0,
             next_expiry: None,
@@ -73,6 +75,11 @@ impl<S: Session> Dispatcher<S> {
     pub(crate) fn detach_all(&mut self, reason: EndReason) {
         let handles = self.channel.table().handles();
         handles.into_iter().for_each(|handle| self.end(handle, reason));
+    }
+
+    /// Whether nothing but pings has been admitted so far.
+    pub(crate) fn is_stranger(&self) -> bool {
+        self.is_stranger
     }
 
     pub(crate) fn next_expiry(&self) -> Option<Instant> {
@@ -187,6 +194,7 @@ impl<S: Session> Dispatcher<S> {
         token: Option<Token>,
     ) -> Result<(), Error> {
         let pass = self.admission.admit_as(&operation, token, !self.is_extended).await?;
+        self.is_stranger &= matches!(operation, Operation::Ping);
         let handle = match operation.attaches() {
             true => (self.register(txn_id, &mut operation, pass.expiry()))
                 .inspect_err(|error| self.server.meters().refused(error.kind()))?,

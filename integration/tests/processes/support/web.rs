@@ -170,11 +170,14 @@ pub(crate) struct Events {
 impl Events {
     /// `None` once the stream has ended. It is cancel-safe.
     pub(crate) async fn next(&mut self) -> Option<Event> {
-        loop {
-            if let Some(event) = self.next_block().await? {
-                return Some(event);
+        soon(async {
+            loop {
+                if let Some(event) = self.next_block().await? {
+                    return Some(event);
+                }
             }
-        }
+        })
+        .await
     }
 
     /// A block without data is no event.
@@ -227,8 +230,13 @@ impl Socket {
     }
 
     pub(crate) async fn next(&mut self) -> Option<Event> {
+        // Pings keep coming however long an event fails to.
+        soon(self.next_event()).await
+    }
+
+    async fn next_event(&mut self) -> Option<Event> {
         loop {
-            match soon(self.stream.next()).await?.ok()? {
+            match self.stream.next().await?.ok()? {
                 Message::Text(json) => {
                     let data: Value = serde_json::from_str(&json).unwrap();
                     let text = |key| data[key].as_str().unwrap_or_default().to_owned();

@@ -1,6 +1,7 @@
 //! A WebSocket: commands in, events out, for any number of topics.
 
 mod command;
+mod order;
 mod session;
 
 use std::{pin::pin, time::Duration};

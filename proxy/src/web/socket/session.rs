@@ -1,18 +1,20 @@
 //! Carries out one WebSocket's commands.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use futures_util::future::BoxFuture;
-use owlpost::{Client, EndReason, Error, ErrorKind, Message, Request, Token, Topic};
-use owlpost_protocol::{IdempotencyKey, Operation, Publish};
-use parking_lot::Mutex;
+use owlpost::{Client, EndReason, Error, ErrorKind, Message, Request, Response, Token, Topic};
+use owlpost_protocol::{Ack, IdempotencyKey, Operation, Publish, Unsubscribe};
 use serde_json::json;
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
 };
 
-use super::command::{Command, Reference};
+use super::{
+    command::{Command, Reference},
+    order::Order,
+};
 use crate::{
     relay::REQUEST_DEADLINE,
     web::{
@@ -26,6 +28,7 @@ use crate::{
 /// The socket is not read while this many commands await their answers.
 const MAX_PENDING: usize = 1024;
 
+type Answer = BoxFuture<'static, Result<Event, Error>>;
 type Stop = oneshot::Sender<Option<EndReason>>;
 
 pub(super) struct Session {
@@ -34,11 +37,16 @@ pub(super) struct Session {
     answers: JoinSet<()>,
     feeds: JoinSet<Reference>,
     stops: HashMap<Reference, Stop>,
-    /// A browser does not number its messages, so this does. It lives as long as the socket, and keeps
-    /// the messages in order across redirects and restarts of hubs.
-    producer: Option<Client>,
-    /// The token of the latest publish, which the producer's batches go out with.
-    producer_token: Arc<Mutex<Option<Token>>>,
+    order: Order,
+    producer: Option<Producer>,
+}
+
+/// A browser does not number its messages, so this does. It keeps them in order across redirects and
+/// restarts of hubs. Each token has its own, since a batch goes out with one.
+struct Producer {
+    client: Client,
+    token: Option<Token>,
+    run: u64,
 }
 
 impl Session {
@@ -50,7 +58,7 @@ impl Session {
             feeds: JoinSet::new(),
             stops: HashMap::new(),
             producer: None,
-            producer_token: Arc::default(),
+            order: Order::default(),
         }
     }
 
@@ -99,16 +107,27 @@ impl Session {
         }
     }
 
-    /// The request is on its way before this returns, so requests keep their order.
     async fn call(
         &mut self,
         operation: Operation,
-        into_event: impl FnOnce(owlpost::Response) -> Result<Event, Error> + Send + 'static,
+        into_event: impl FnOnce(Response) -> Result<Event, Error> + Send + 'static,
     ) -> Result<Answer, Error> {
         let pass = self.caller.admit(&operation).await?;
-        let response = self.caller.relay.send(Request::new(operation).with_token(pass.token()));
+        let mut place = match &operation {
+            // Acks are cumulative, so among themselves they need no order.
+            Operation::Ack(Ack { topic, subscriber, .. }) => {
+                self.order.join((topic.clone(), Some(subscriber.clone())), Some(0))
+            }
+            Operation::Unsubscribe(Unsubscribe { topic, subscriber, .. }) => {
+                self.order.join((topic.clone(), Some(subscriber.clone())), None)
+            }
+            Operation::Publish(publish) => self.order.join((publish.topic.clone(), None), None),
+            _ => return Err(Error::new(ErrorKind::Unsupported, "a socket has no such command")),
+        };
+        let (relay, request) =
+            (self.caller.relay.clone(), Request::new(operation).with_token(pass.token()));
         Ok(Box::pin(async move {
-            let result = response.await;
+            let result = place.in_turn(|| relay.send(request)).await.await;
             pass.finish(&result);
             into_event(result?)
         }))
@@ -130,26 +149,29 @@ impl Session {
                 .await;
         }
         let pass = self.caller.admit(&operation).await?;
-        *self.producer_token.lock() = pass.token();
-        let receipt = self.producer().publisher(topic)?.try_send(message)?;
+        let producer = self.producer(pass.token());
+        let (publisher, run) = (producer.client.publisher(&topic)?, producer.run);
+        let mut place = self.order.join((topic, None), Some(run));
         Ok(Box::pin(async move {
-            let result = receipt.await;
+            let result = place.in_turn(move || publisher.try_send(message)).await?.await;
             pass.finish(&result);
             // A resend between proxy and hub is no repeat of the client's.
             Ok(Event::new("published", json!({ "id": result?.id(), "duplicate": false })))
         }))
     }
 
-    fn producer(&mut self) -> &Client {
+    fn producer(&mut self, token: Option<Token>) -> &Producer {
+        let former = self.producer.take_if(|producer| producer.token != token);
         self.producer.get_or_insert_with(|| {
-            let (relay, token) = (self.caller.relay.clone(), self.producer_token.clone());
+            let (relay, own_token) = (self.caller.relay.clone(), token.clone());
             let builder = Client::builder("")
                 .random(relay.config.random.clone())
                 .deadline(REQUEST_DEADLINE)
                 // Admission has bounded them already.
                 .max_pending_bytes(usize::MAX);
-            let send = move |request: Request| relay.send(request.with_token(token.lock().clone()));
-            builder.build_over(tower::service_fn(send))
+            let send = move |request: Request| relay.send(request.with_token(own_token.clone()));
+            let run = former.map_or(0, |former| former.run + 1);
+            Producer { client: builder.build_over(tower::service_fn(send)), token, run }
         })
     }
 
@@ -171,8 +193,20 @@ impl Session {
         let (stop, stopped) = oneshot::channel();
         self.stops.insert(reference.clone(), stop);
         let (caller, queue) = (self.caller.clone(), self.queue.clone());
+        let subject =
+            wish.subscriber.clone().map(|subscriber| (wish.topic.clone(), Some(subscriber)));
+        let place = subject.map(|subject| self.order.join(subject, None));
         self.feeds.spawn(async move {
-            match Box::pin(Feed::open(caller, wish)).await {
+            let open = async move {
+                let mut place = place;
+                if let Some(place) = &mut place {
+                    place.in_turn(|| ()).await;
+                }
+                Feed::open(caller, wish).await
+            };
+            // A statement of its own, so that the place is given up before the feed runs.
+            let opened = Box::pin(open).await;
+            match opened {
                 Ok(feed) => {
                     let stop = async { stopped.await.unwrap_or(Some(EndReason::Disconnected)) };
                     feed.run(queue, reference.clone(), stop).await;
@@ -195,8 +229,6 @@ impl Session {
         })
     }
 }
-
-type Answer = BoxFuture<'static, Result<Event, Error>>;
 
 fn explain(failure: Failure) -> Event {
     match failure {
