@@ -1,22 +1,25 @@
-//! What the disk and the network cost by themselves, at the rate of the latency measurement.
+//! What the disk and the network cost by themselves.
 
 use std::{
     fs::File,
     io::{self, Read, Write},
     net::{TcpListener, TcpStream},
     path::Path,
+    time::Instant,
 };
 
 use hdrhistogram::Histogram;
+use owlpost_cli::load::{Schedule, histogram};
 
-use crate::pacing::{Schedule, histogram, micros_since};
+/// Events a second, in every measurement of latency.
+pub(crate) const RATE: u32 = 1000;
 
 fn measure(count: u32, mut step: impl FnMut() -> io::Result<()>) -> io::Result<Histogram<u64>> {
-    let (schedule, mut micros) = (Schedule::starting_shortly(), histogram());
+    let (schedule, mut micros) = (Schedule::starting_shortly(RATE), histogram());
     for event in 0..count {
         schedule.wait_for(event);
         step()?;
-        micros += micros_since(schedule.time_of(event));
+        micros += schedule.lateness(event);
     }
     Ok(micros)
 }
@@ -29,6 +32,17 @@ pub(crate) fn sync(directory: &Path, count: u32) -> io::Result<Histogram<u64>> {
     file.sync_all()?;
     let mut file = File::options().write(true).open(&path)?;
     measure(count, || file.write_all(&[1; 128]).and_then(|()| file.sync_data()))
+}
+
+/// Megabytes a second, appended and synced 4 MiB at a time.
+pub(crate) fn bandwidth(directory: &Path, bytes: u64) -> io::Result<f64> {
+    let (mut file, block, start) =
+        (File::create(directory.join("floor"))?, vec![b'x'; 4 << 20], Instant::now());
+    for _ in 0..bytes / block.len() as u64 {
+        file.write_all(&block)?;
+        file.sync_data()?;
+    }
+    Ok(bytes as f64 / 1e6 / start.elapsed().as_secs_f64())
 }
 
 pub(crate) fn round_trip(count: u32) -> io::Result<Histogram<u64>> {

@@ -1,101 +1,85 @@
-//! Latency and throughput, straight to a hub and through a proxy, each in a process of its own.
+//! Owlpost beside its peers: `cargo run --release -p owlpost-benches`.
 //!
-//! `cargo run --release -p owlpost-benches`. Every run checks that each message arrived, in order.
+//! Every server is a process of its own, and the same load generator drives them all. Each round
+//! takes every contender in turn on fresh servers, and a figure is the median of its rounds.
 
 mod failover;
 mod floors;
-mod latency;
-mod pacing;
-mod throughput;
+mod lab;
+mod peers;
+mod plot;
+mod report;
+mod suites;
+mod targets;
 
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use clap::Parser;
-use hdrhistogram::Histogram;
-use owlpost_integration::Owlpost;
+use clap::{Parser, ValueEnum};
+use lab::Lab;
+use report::Samples;
 
-/// Set for the copies of this program that are the servers.
-const AS_OWLPOST: &str = "RUN_AS_OWLPOST";
-
-/// Measures Owlpost at its defaults on this machine.
+/// Measures Owlpost at its defaults, and its peers at their best, on this machine.
 #[derive(Parser)]
 struct Args {
-    /// A directory on the disk to measure
-    #[arg(long, default_value = "target")]
+    /// Only these suites [default: all]
+    suites: Vec<Suite>,
+    /// Where the report goes. The servers store their data there too, so it chooses the disk
+    #[arg(long, default_value = "target/bench")]
     dir: PathBuf,
-    /// Seconds for each latency measurement
-    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=600))]
-    seconds: u32,
-    /// MiB of payloads for each throughput measurement
-    #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..=16_384))]
-    mib: u32,
-    /// Measure failover instead, this many times of each kind, on a local cluster (needs Java)
+    /// How many times each contender is measured
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=25))]
+    rounds: u32,
+    /// Measure failover instead, this many times of each kind, on a local cluster
     #[arg(long, value_name = "ROUNDS", value_parser = clap::value_parser!(u32).range(1..=100))]
     failover: Option<u32>,
 }
 
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Suite {
+    Throughput,
+    Latency,
+    Takeover,
+    FanOut,
+    Idle,
+    Scale,
+    Cluster,
+}
+
 fn main() -> Result<ExitCode> {
-    if std::env::var_os(AS_OWLPOST).is_some() {
+    if std::env::var_os(lab::AS_OWLPOST).is_some() {
         return Ok(owlpost_cli::main());
     }
+    // One thread, so that the generator never takes both cores of a small machine.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(run(Args::parse())).map(|()| ExitCode::SUCCESS)
 }
 
 async fn run(args: Args) -> Result<()> {
-    std::fs::create_dir_all(&args.dir)?;
-    let directory = tempfile::tempdir_in(&args.dir)?;
-    let program = std::env::current_exe()?.display().to_string();
-    let owlpost = Owlpost::new("env", &[&format!("{AS_OWLPOST}=1"), &program]);
     if let Some(rounds) = args.failover {
-        return failover::run(&owlpost, rounds).await;
+        return failover::run(&lab::owlpost()?, rounds).await;
     }
-    let standalone = owlpost.standalone(directory.path(), &[]).await;
-    let hub = standalone.hubs()[0];
-    let proxy = owlpost.proxy(hub).await;
-    let routes = [("direct", hub), ("proxy", proxy.address())];
-    let count = args.seconds * pacing::RATE;
+    let (lab, mut samples) = (Lab::prepare(&args.dir)?, Samples::default());
+    let measured = measure(&args, &lab, &mut samples).await;
+    // What has been measured is reported even if a later suite has failed.
+    samples.publish(&targets::rows(&samples), &args.dir).and(measured)
+}
 
-    println!("| Latency (µs) | p50 | p99 | p99.9 |\n|---|--:|--:|--:|");
-    print_latency("Floor: write and `fdatasync`", &floors::sync(directory.path(), count)?);
-    print_latency("Floor: loopback round trip", &floors::round_trip(count)?);
-    for (route, address) in routes {
-        let (receipts, deliveries) = latency::publish(address, count).await?;
-        print_latency(&format!("Publish to receipt, {route}"), &receipts);
-        print_latency(&format!("Publish to delivery, {route}"), &deliveries);
-    }
-    for (route, address) in routes {
-        print_latency(
-            &format!("Takeover, {route}"),
-            &latency::takeover(address, count / 10).await?,
-        );
-    }
-
-    println!("\n| Throughput | messages/s | MB/s |\n|---|--:|--:|");
-    let bytes = u64::from(args.mib) << 20;
-    for (size, topics) in [(128, 1), (128, 1000), (16 << 10, 1)] {
-        for (route, address) in routes {
-            let load = throughput::Load::new(route, size, topics, bytes);
-            let name =
-                format!("{size} B, {topics} topic{}, {route}", if topics > 1 { "s" } else { "" });
-            print_rate(&format!("Publish {name}"), load.publish(address).await?, size);
-            print_rate(&format!("Catch up {name}"), load.catch_up(address).await?, size);
-        }
-    }
-    for (role, server) in [("hub", &standalone), ("proxy", &proxy)] {
-        if let Some(bytes) = server.peak_memory_bytes() {
-            println!("\nPeak memory of the {role}: {} MiB", bytes >> 20);
+async fn measure(args: &Args, lab: &Lab, samples: &mut Samples) -> Result<()> {
+    for &suite in if args.suites.is_empty() { Suite::value_variants() } else { &args.suites } {
+        // A cluster takes long to start, so that suite has its rounds inside.
+        for round in 1..=if matches!(suite, Suite::Cluster) { 1 } else { args.rounds } {
+            eprintln!("{suite:?}, round {round}");
+            match suite {
+                Suite::Throughput => suites::throughput::run(lab, samples).await?,
+                Suite::Latency => suites::latency::run(lab, samples).await?,
+                Suite::Takeover => suites::takeover::run(lab, samples).await?,
+                Suite::FanOut => suites::fan_out::run(lab, samples).await?,
+                Suite::Idle => suites::idle::run(lab, samples).await?,
+                Suite::Scale => suites::scale::run(lab, samples).await?,
+                Suite::Cluster => suites::cluster::run(lab, samples, args.rounds).await?,
+            }
         }
     }
     Ok(())
-}
-
-fn print_latency(name: &str, micros: &Histogram<u64>) {
-    let [p50, p99, p999] = [0.5, 0.99, 0.999].map(|quantile| micros.value_at_quantile(quantile));
-    println!("| {name} | {p50} | {p99} | {p999} |");
-}
-
-fn print_rate(name: &str, per_second: f64, size: usize) {
-    println!("| {name} | {per_second:.0} | {:.0} |", per_second * size as f64 / 1e6);
 }

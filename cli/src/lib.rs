@@ -5,11 +5,14 @@ mod commands;
 mod config;
 mod in_process;
 mod lines;
+#[doc(hidden)]
+pub mod load;
 mod logging;
 mod output;
 mod process;
 mod secrets;
 mod security;
+mod table;
 
 use std::process::ExitCode;
 
@@ -33,6 +36,7 @@ fn run(args: Args) -> anyhow::Result<()> {
         match args.command {
             Command::Standalone(args) => commands::standalone::run(args).await,
             Command::Admin(args) => commands::admin::run(args).await,
+            Command::Bench(args) => commands::bench::run(args).await,
             Command::Hub(args) => commands::hub::run(args).await,
             Command::Proxy(args) => commands::proxy::run(args).await,
             Command::Pub(args) => commands::publish::run(args).await,

@@ -89,6 +89,7 @@ fn gate(args: &SecurityArgs) -> Result<Gate> {
     let paths = args.token_keys.clone();
     if paths.is_empty() {
         ensure!(args.token_audience.is_none(), "--token-audience needs --token-keys");
+        ensure!(args.anonymous_token_file.is_none(), "--anonymous-token-file needs --token-keys");
         return Ok(Gate::default());
     }
     let start = |keys: Keys| {
@@ -105,6 +106,7 @@ fn keys(paths: &[PathBuf]) -> Result<Keys> {
         let id = file.file_stem().unwrap_or_default().to_string_lossy();
         keys.add(&id, &read(&file)?).with_context(|| format!("in {}", file.display()))?;
     }
+    tracing::info!(?keys, "demanding tokens");
     Ok(keys)
 }
 
@@ -135,8 +137,11 @@ pub(crate) fn client_tls(files: &TlsFiles) -> Result<owlpost::Tls> {
         None => owlpost::Tls::system()?,
     };
     if let Some((chain, key)) = &files.identity {
-        tls = (tls.identity(read(chain)?, read(key)?))
-            .with_context(|| format!("cannot use {} with {}", chain.display(), key.display()))?;
+        // Tried here, where an error can name the files.
+        tls = (tls
+            .identity(read(chain)?, read(key)?)
+            .and_then(|tls| tls.over(Arc::new(TcpDialer)).map(|_| tls)))
+        .with_context(|| format!("cannot use {} with {}", chain.display(), key.display()))?;
     }
     Ok(files.name.iter().try_fold(tls, |tls, name| tls.server_name(name))?)
 }

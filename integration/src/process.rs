@@ -207,6 +207,11 @@ impl Server {
         (self.child, self.ready) = launch(command, self.log.clone()).await;
     }
 
+    /// Its process id.
+    pub fn id(&self) -> u32 {
+        self.child.id().expect("the process is running")
+    }
+
     /// The process's peak resident memory, on Linux.
     pub fn peak_memory_bytes(&self) -> Option<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()?)).ok()?;

@@ -1,6 +1,7 @@
 //! The commands and their flags.
 
 mod admin;
+mod bench;
 mod clients;
 mod proxy;
 mod security;
@@ -11,6 +12,7 @@ mod values;
 use std::{num::NonZeroUsize, path::PathBuf};
 
 pub(crate) use admin::{AdminArgs, AdminCommand, Listing, Setting};
+pub(crate) use bench::BenchArgs;
 use clap::{Parser, Subcommand, ValueEnum};
 pub(crate) use clients::{PubArgs, SubArgs};
 pub(crate) use proxy::FrontArgs;
@@ -72,6 +74,8 @@ pub(crate) enum Command {
     Sub(SubArgs),
     /// List, move, delete and reposition topics and subscriptions
     Admin(AdminArgs),
+    /// Measure a deployment's latency and throughput, on topics of its own
+    Bench(BenchArgs),
     /// Make a token that grants publishing, subscribing or administering
     Token(TokenArgs),
 }

@@ -1,6 +1,7 @@
 //! One module for each command.
 
 pub(crate) mod admin;
+pub(crate) mod bench;
 pub(crate) mod hub;
 pub(crate) mod proxy;
 pub(crate) mod publish;

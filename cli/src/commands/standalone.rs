@@ -93,13 +93,19 @@ async fn serve(
 }
 
 fn welcome(args: &StandaloneArgs, proxy: &BoundProxy, directory: &Path) {
-    let server = match proxy.native.to_string() {
+    let mut server = match proxy.native.to_string() {
         address if address == DEFAULT_SERVER => String::new(),
         address => format!(" --server {address}"),
     };
+    if args.security.is_tls_required() {
+        server += " --tls-ca CERTIFICATE";
+    }
+    let has_keys = !args.security.token_keys.is_empty();
+    server += if has_keys { " --token TOKEN" } else { "" };
+    let tokens = if has_keys { "demanded" } else { "not demanded" };
     let scheme = if args.security.is_tls_required() { "https" } else { "http" };
     process::tell(format_args!(
-        "Data directory: {}\nStatus page: {scheme}://{}/\nNext, in another terminal:\n  \
+        "Data directory: {}\nTokens: {tokens}\nStatus page: {scheme}://{}/\nNext, in another terminal:\n  \
          owlpost pub greetings hello{server}\n  owlpost sub greetings{server}",
         directory.display(),
         proxy.admin.unwrap_or(proxy.http)

@@ -153,3 +153,21 @@ async fn a_flag_beats_a_variable_which_beats_the_file() {
     let remarks = complaint(sub("count = 'many'", None, &[]).await);
     assert!(remarks.contains("the key `count`"), "{remarks}");
 }
+
+#[tokio::test]
+async fn bench_measures_a_deployment_and_leaves_no_topic_behind() {
+    let standalone = Standalone::start(&["--hubs", "2"]).await;
+    let address = standalone.server.address();
+    let (output, _) =
+        succeed(address, "bench --duration 50ms --volume 1MiB --topics 3 --json", b"").await;
+    let rows: Vec<serde_json::Value> =
+        output.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!((rows.len(), &rows[1]["measure"]), (4, &"publish to delivery".into()));
+    assert!(rows[1]["p50_us"].as_u64() > Some(0) && rows[3]["messages_per_s"].as_u64() > Some(0));
+    assert_eq!(
+        standalone.web().metric("published_messages_total{server=\"hub\"}").await,
+        50.0 + 3.0 * 2730.0
+    );
+    assert!(admin(address, "topics").await.is_empty());
+    assert!(complaint(run(address, "bench --message-size 3", b"").await).contains("from 16"));
+}

@@ -34,26 +34,13 @@ async fn until(web: &Web, series: &str, is_reached: impl Fn(f64) -> bool) {
     eventually(async || is_reached(web.metric(series).await).then_some(())).await;
 }
 
-/// Subscribers of `t` that read nothing: a stock client, an event stream and a WebSocket.
-async fn non_readers(door: &Door, each: usize) -> Vec<Box<dyn std::any::Any>> {
-    let mut kept: Vec<Box<dyn std::any::Any>> = Vec::new();
-    for index in 0..each {
-        let mut stock = StockClient::connect(&door.native, "t").await;
-        assert_eq!(
-            stock
-                .subscribe(|request| request.subscriber_id = format!("stock-{index}").into())
-                .await
-                .status_code,
-            0
-        );
-        kept.push(Box::new(stock));
-        for transport in [Transport::Sse, Transport::WebSocket] {
-            kept.push(Box::new(
-                Follower::attach(door, transport, "t", &format!("{transport:?}-{index}")).await,
-            ));
-        }
-    }
-    kept
+/// Subscribers that read nothing: a stock client, an event stream and a WebSocket.
+async fn non_readers(door: &Door, topics: [&str; 3]) -> (StockClient, Follower, Follower) {
+    let mut stock = StockClient::connect(&door.native, topics[0]).await;
+    assert_eq!(stock.subscribe(|_| {}).await.status_code, 0);
+    let stream = Follower::attach(door, Transport::Sse, topics[1], "stream").await;
+    let socket = Follower::attach(door, Transport::WebSocket, topics[2], "socket").await;
+    (stock, stream, socket)
 }
 
 #[tokio::test]
@@ -148,7 +135,7 @@ async fn a_client_that_sends_slowly_or_not_at_all_is_told_so_and_dropped() {
 async fn a_client_that_never_reads_is_dropped_after_the_stall_timeout() {
     let standalone = Standalone::start(&["--stall-timeout", "2s"]).await;
     let (door, client) = (Door::of(&standalone.server), standalone.client().await);
-    let _stalled = non_readers(&door, 1).await;
+    let _stalled = non_readers(&door, ["t"; 3]).await;
     let mut http2 = door.clone();
     http2.web.is_http2 = true;
     let mut unread_stream = Follower::attach(&http2, Transport::Sse, "t", "http2").await;
@@ -178,10 +165,16 @@ async fn clients_that_are_behind_share_a_budget_and_those_past_it_are_dropped() 
     let standalone =
         Standalone::start(&["--max-buffered-size", "8MiB", "--stall-timeout", "1h"]).await;
     let (door, client) = (Door::of(&standalone.server), standalone.client().await);
-    let _stalled = non_readers(&door, 10).await;
-    let mut healthy = client.read("t").await.unwrap();
-    for id in 1..=64 {
-        client.publish("t", vec![b'x'; 1 << 18]).await.unwrap();
+    let (topics, mut stalled) =
+        (Vec::from_iter((0..18).map(|index| index.to_string())), Vec::new());
+    for three in topics.chunks(3) {
+        stalled.push(non_readers(&door, [0, 1, 2].map(|index| &*three[index])).await);
+    }
+    let mut healthy = client.read("0").await.unwrap();
+    for id in 1..=32 {
+        for topic in &topics {
+            client.publish(topic, vec![b'x'; 1 << 18]).await.unwrap();
+        }
         assert_eq!(soon(healthy.recv()).await.unwrap().id(), id);
     }
     // Each holds at least three quarters of its 1 MiB of credit.
@@ -212,4 +205,20 @@ async fn while_storage_stalls_http_publishes_are_refused_as_retryable_and_bounde
     standalone.server.thaw();
     posts.join_all().await;
     assert!(web.post("/v1/topics/t/messages", "").await.json()["id"].as_u64().unwrap() <= 6);
+}
+
+#[tokio::test]
+async fn a_message_that_many_slow_subscriptions_wait_for_counts_once() {
+    let standalone = Standalone::start(&["--max-buffered-size", "32MiB"]).await;
+    let (web, mut stalled) =
+        (standalone.web(), StockClient::connect(standalone.server.address(), "t").await);
+    for index in 0..100 {
+        stalled.subscribe(|request| request.subscriber_id = index.to_string().into()).await;
+    }
+    standalone.client().await.publish("t", vec![b'x'; 1 << 20]).await.unwrap();
+    until(&web, "buffered_bytes{server=\"proxy\"}", |bytes| bytes > 500_000.0).await;
+    assert!(web.metric("buffered_bytes{server=\"proxy\"}").await < 4_000_000.0);
+    for _ in 0..100 {
+        assert_eq!(stalled.next_id().await, 1);
+    }
 }

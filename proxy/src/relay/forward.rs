@@ -112,7 +112,7 @@ impl Forwarder {
                     // The end of an attachment does not wait for its client to read.
                     reason = upstream.ended() => return Err(reason),
                     ready = may_send => ready?,
-                    () = self.outgrow_buffers(upstream, batch.cost()) => {
+                    () = self.outgrow_buffers(upstream) => {
                         let why = "it is behind, and the buffers for slow clients are full";
                         self.relay.server.meters().dropped(outlet.hang_up(), Dropped::Buffers, why);
                         return Err(EndReason::Disconnected);
@@ -125,11 +125,11 @@ impl Forwarder {
     }
 
     /// Counts what waits for the client against the proxy's buffers, and returns once it does not fit.
-    async fn outgrow_buffers(&self, upstream: &Attachment, in_hand: u64) {
+    async fn outgrow_buffers(&self, upstream: &Attachment) {
         let mut hold = self.relay.buffers.hold();
         loop {
             tokio::time::sleep(BEHIND_AFTER).await;
-            if !hold.grow_to((in_hand + upstream.buffered_bytes()) as usize) {
+            if !hold.grow_to(upstream.buffered_bytes() as usize) {
                 return;
             }
         }

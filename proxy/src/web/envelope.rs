@@ -1,6 +1,6 @@
 //! A message as JSON.
 
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use owlpost::{Message, MessageId};
@@ -12,14 +12,24 @@ use serde_json::{Map, json};
 #[derive(Debug)]
 pub struct Envelope {
     id: MessageId,
-    time: SystemTime,
+    time: Arc<str>,
     message: Message,
 }
 
 impl Envelope {
     /// Wraps a stored message.
     pub fn new(id: MessageId, time: SystemTime, message: Message) -> Self {
-        Self { id, time, message }
+        Self::at(time)(id, message)
+    }
+
+    /// Wraps messages that share a time, which is written only once.
+    pub(super) fn at(time: SystemTime) -> impl Fn(MessageId, Message) -> Self {
+        let time: Arc<str> = humantime::format_rfc3339_micros(time).to_string().into();
+        move |id, message| Self { id, time: time.clone(), message }
+    }
+
+    pub(super) fn payload_bytes(&self) -> usize {
+        self.message.payload().len()
     }
 }
 
@@ -34,7 +44,7 @@ impl Serialize for Envelope {
         }
         let mut fields = serializer.serialize_map(None)?;
         fields.serialize_entry("id", &self.id)?;
-        fields.serialize_entry("time", &humantime::format_rfc3339_micros(self.time).to_string())?;
+        fields.serialize_entry("time", &*self.time)?;
         fields.serialize_entry("properties", &properties)?;
         match str::from_utf8(self.message.payload()) {
             Ok(text) => fields.serialize_entry("text", text)?,

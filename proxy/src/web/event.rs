@@ -9,18 +9,18 @@ use serde_json::{Value, json};
 use super::{Envelope, event_id::EventId};
 
 /// It is queued in this form, which shares its payloads with other clients, and is rendered only when
-/// the socket can take it.
+/// the socket can take it. Boxed, since even an idle queue has room for 32.
 #[derive(Debug)]
 pub(super) enum News {
-    Event(Event),
+    Event(Box<Event>),
     /// The id is that of the last message before these, so it shows a gap.
-    Messages(EventId, Batch),
+    Messages(Box<(EventId, Batch)>),
 }
 
 #[derive(Debug)]
 pub(super) struct Event {
     pub(super) name: &'static str,
-    pub(super) id: Option<EventId>,
+    pub(super) id: Option<String>,
     pub(super) data: Data,
 }
 
@@ -32,25 +32,39 @@ pub(super) enum Data {
     Other(Value),
 }
 
+impl From<Event> for News {
+    fn from(event: Event) -> Self {
+        Self::Event(Box::new(event))
+    }
+}
+
 impl News {
     pub(super) fn into_events(self) -> Vec<Event> {
         let (before, batch) = match self {
-            Self::Event(event) => return vec![event],
-            Self::Messages(before, batch) => (before, batch),
+            Self::Event(event) => return vec![*event],
+            Self::Messages(messages) => *messages,
         };
-        let (first, last, time) = (before.position.id + 1, batch.first_id - 1, batch.time());
+        let (first, last) = (before.position.id + 1, batch.first_id - 1);
+        let (event_id, envelope) = (before.texts(), Envelope::at(batch.time()));
         let gap = (first <= last).then(|| Event {
-            id: Some(before.at(last)),
+            id: Some(event_id(last)),
             ..Event::new("gap", json!({ "first": first, "last": last }))
         });
         let message = |(message, id): (_, MessageId)| Event {
             name: Event::MESSAGE,
-            id: Some(before.at(id)),
-            data: Data::Message(Envelope::new(id, time, message)),
+            id: Some(event_id(id)),
+            data: Data::Message(envelope(id, message)),
         };
         gap.into_iter()
             .chain(batch.records.into_iter().zip(batch.first_id..).map(message))
             .collect()
+    }
+}
+
+impl Data {
+    /// About the size of the whole event as JSON.
+    pub(super) fn size_hint(&self) -> usize {
+        256 + if let Self::Message(envelope) = self { envelope.payload_bytes() } else { 0 }
     }
 }
 
@@ -64,7 +78,7 @@ impl Event {
     pub(super) fn attached(id: EventId, attached: &Attached) -> Self {
         let Attached { number, created, next_id, .. } = attached;
         let data = json!({ "number": number.to_string(), "created": created, "next_id": next_id });
-        Self { id: Some(id), ..Self::new("attached", data) }
+        Self { id: Some(id.to_string()), ..Self::new("attached", data) }
     }
 
     /// An end that a client has to act on has an event of its own. After the others it just resumes.
@@ -80,7 +94,7 @@ impl Event {
     /// Says that attaching has failed for now, and which id to try again with if that has changed.
     pub(super) fn try_again(error: &Error, id: Option<EventId>) -> Self {
         let data = json!({ "reason": error.kind().name(), "message": error.message() });
-        Self { id, ..Self::new("interrupted", data) }
+        Self { id: id.map(|id| id.to_string()), ..Self::new("interrupted", data) }
     }
 
     pub(super) fn error(error: Error) -> Self {

@@ -4,7 +4,7 @@
 //! an id that is cut short or sent to the wrong route cannot acknowledge anything. It is no signature:
 //! the token decides who may use an id.
 
-use std::fmt;
+use std::fmt::{self, Write};
 
 use owlpost::{AttachmentNumber, Error, MessageId, SubscriberId, Topic};
 use owlpost_protocol::{HolderId, Position};
@@ -60,15 +60,30 @@ impl EventId {
         match read() {
             Some(id) if id.to_string() == text => Ok(id),
             Some(_) => Err(invalid("the event id is damaged, or belongs to another stream")),
-            None => {
-                Err(invalid("that is not an event id; use an event's whole `id:` or `event_id`"))
-            }
+            None => Err(invalid(
+                "that is not an event id; use all that follows an event's `id: `, or its `event_id`",
+            )),
         }
     }
 
     /// The same id, after message `id`.
     pub(super) fn at(self, id: MessageId) -> Self {
         Self { position: Position { id, ..self.position }, ..self }
+    }
+
+    /// Gives the text of this id after any message. All else is written only once.
+    pub(super) fn texts(self) -> impl Fn(MessageId) -> String {
+        let Self { position: Position { number, .. }, latest, first, holder, names } = self;
+        let rest = format!("-{number}-{latest}-{first}-{:x}", holder.0);
+        move |id| {
+            // Writing to a string cannot fail.
+            let mut text = String::with_capacity(rest.len() + 32);
+            let _ = write!(text, "{id}");
+            text.push_str(&rest);
+            let check = crc32c::crc32c_append(names, text.as_bytes());
+            let _ = write!(text, "-{check:08x}");
+            text
+        }
     }
 
     /// The id once attachment `number` has been made, and starts at `next_id`.
@@ -98,9 +113,7 @@ impl EventId {
 
 impl fmt::Display for EventId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { position: Position { id, number }, latest, first, holder, names } = self;
-        let text = format!("{id}-{number}-{latest}-{first}-{:x}", holder.0);
-        write!(f, "{text}-{:08x}", crc32c::crc32c_append(*names, text.as_bytes()))
+        f.write_str(&self.texts()(self.position.id))
     }
 }
 

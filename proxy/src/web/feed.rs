@@ -4,7 +4,7 @@ use std::{future::pending, net::SocketAddr, sync::Arc};
 
 use owlpost::{EndReason, Error, ErrorKind, Mode, Preferences, Start, SubscriberId, Topic};
 use owlpost_protocol::{
-    Attach, Attached, Batch, HolderId, Operation, Read, Ticket, limits::MAX_CREDIT_BYTES,
+    Attach, Batch, HolderId, Operation, Read, Ticket, limits::MAX_CREDIT_BYTES,
 };
 use owlpost_server::Dropped;
 use tokio::{
@@ -20,7 +20,7 @@ use super::{
 use crate::relay::{Forwarder, Outlet};
 
 /// JSON is several times the size of small messages, and a piece is rendered all at once.
-const PIECE_LIMITS: (u64, u64) = (128, 16 << 10);
+const PIECE_LIMITS: (u64, u64) = (256, 32 << 10);
 
 /// What a client asks for. Without a subscriber id it is a reader.
 pub(super) struct Wish {
@@ -79,7 +79,7 @@ impl Wish {
 pub(super) struct Feed {
     caller: Caller,
     forwarder: Arc<Forwarder>,
-    attached: Attached,
+    greeting: News,
     id: EventId,
     expiry: Option<Instant>,
 }
@@ -114,7 +114,7 @@ impl Feed {
             _ => error.into(),
         })?;
         let id = id.attached(attached.number, attached.next_id);
-        Ok(Self { caller, forwarder, attached, id, expiry })
+        Ok(Self { caller, forwarder, greeting: Event::attached(id, &attached).into(), id, expiry })
     }
 
     /// Sends events to `queue`, each with `tag`, until the attachment ends or `stop` ends it: with a
@@ -125,10 +125,10 @@ impl Feed {
         tag: T,
         stop: impl Future<Output = Option<EndReason>>,
     ) {
-        let Self { caller, forwarder, attached, id, expiry } = self;
+        let Self { caller, forwarder, greeting, id, expiry } = self;
         let mut outlet = WebOutlet { caller, queue: &queue, permit: None, tag: tag.clone(), id };
         let forward = async {
-            let _ = queue.send((tag.clone(), News::Event(Event::attached(id, &attached)))).await;
+            let _ = queue.send((tag.clone(), greeting)).await;
             forwarder.run(&mut outlet).await
         };
         let expired = async {
@@ -150,15 +150,15 @@ impl Feed {
             // A client that has resumed no longer reads here. Whoever does is a second tab that
             // started from the same saved id, and the two would displace each other for ever.
             Some(reason @ EndReason::Replaced) => {
-                Event { id: Some(last_id.spent()), ..Event::ended(reason) }
+                Event { id: Some(last_id.spent().to_string()), ..Event::ended(reason) }
             }
             Some(reason) => Event::ended(reason),
             None => {
-                freed.await;
+                Box::pin(freed).await;
                 Event::new("detached", serde_json::json!({}))
             }
         };
-        let _ = queue.send((tag, News::Event(last))).await;
+        let _ = queue.send((tag, last.into())).await;
     }
 }
 
@@ -193,7 +193,7 @@ impl<T: Clone + Send + Sync> Outlet for WebOutlet<'_, T> {
         let after = self.id.at(piece.end_id() - 1);
         permit.send((
             self.tag.clone(),
-            News::Messages(std::mem::replace(&mut self.id, after), piece),
+            News::Messages(Box::new((std::mem::replace(&mut self.id, after), piece))),
         ));
     }
 

@@ -28,7 +28,9 @@ pub(super) async fn publish(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Value>, Refusal> {
-    let (topic, key) = (Topic::new(topic)?, input::idempotency_key(&headers)?);
+    // The WebSocket's spelling is a natural guess, and ignoring it would store a message twice.
+    let (topic, key) =
+        (Topic::new(topic)?, input::idempotency_key(&headers)?.or(query.parse("idempotency_key")?));
     let pairs = query.all("property").map(|pair| pair.split_once('='));
     let properties = pairs
         .collect::<Option<Vec<_>>>()

@@ -130,7 +130,7 @@ fn render(event: &Event, chunk: &mut Vec<u8>) {
     if event.name != Event::MESSAGE {
         let _ = writeln!(chunk, "event: {}", event.name);
     }
-    if let Some(id) = event.id {
+    if let Some(id) = &event.id {
         let _ = writeln!(chunk, "id: {id}");
     }
     chunk.extend_from_slice(b"data: ");

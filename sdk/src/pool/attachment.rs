@@ -16,13 +16,35 @@ use crate::{EndReason, MessageId};
 /// Deliveries that have arrived and not been taken. The credit granted bounds them.
 #[derive(Debug, Default)]
 pub(super) struct Inbox {
-    queue: Mutex<(VecDeque<Batch>, Option<Waker>)>,
+    queue: Mutex<Queue>,
     end: OnceLock<EndReason>,
 }
 
+#[derive(Debug, Default)]
+struct Queue {
+    batches: VecDeque<(Batch, Share)>,
+    /// The batch that was taken last, which its taker is presumably still at.
+    in_hand: Option<Share>,
+    waker: Option<Waker>,
+}
+
+/// One attachment's part of a delivery, whose bytes are held once however many it names.
+#[derive(Clone, Debug)]
+pub(super) struct Share(Arc<u64>);
+
+impl Share {
+    pub(super) fn of(batch: &Batch) -> Self {
+        Self(Arc::new(batch.cost()))
+    }
+
+    fn bytes(&self) -> u64 {
+        *self.0 / Arc::strong_count(&self.0) as u64 + size_of::<(Batch, Self)>() as u64
+    }
+}
+
 impl Inbox {
-    pub(super) fn push(&self, batch: Batch) {
-        self.change(|batches| batches.push_back(batch));
+    pub(super) fn push(&self, batch: Batch, share: Share) {
+        self.change(|batches| batches.push_back((batch, share)));
     }
 
     pub(super) fn end(&self, reason: EndReason) {
@@ -31,10 +53,10 @@ impl Inbox {
         self.change(|batches| *batches = VecDeque::new());
     }
 
-    fn change(&self, change: impl FnOnce(&mut VecDeque<Batch>)) {
+    fn change(&self, change: impl FnOnce(&mut VecDeque<(Batch, Share)>)) {
         let mut queue = self.queue.lock();
-        change(&mut queue.0);
-        let waker = queue.1.take();
+        change(&mut queue.batches);
+        let waker = queue.waker.take();
         drop(queue);
         waker.into_iter().for_each(Waker::wake);
     }
@@ -89,15 +111,17 @@ impl Attachment {
     /// Waits for the attachment to end, without taking deliveries. It is cancel-safe.
     pub async fn ended(&self) -> EndReason {
         poll_fn(|cx| {
-            self.registration.inbox.queue.lock().1 = Some(cx.waker().clone());
+            self.registration.inbox.queue.lock().waker = Some(cx.waker().clone());
             self.end_reason().map_or(Poll::Pending, Poll::Ready)
         })
         .await
     }
 
-    /// The [cost](Batch::cost) of the deliveries that have arrived and not been taken.
+    /// The memory of the deliveries that have not been taken, and of the one taken last. What several
+    /// attachments still hold is divided among them.
     pub fn buffered_bytes(&self) -> u64 {
-        self.registration.inbox.queue.lock().0.iter().map(Batch::cost).sum()
+        let queue = self.registration.inbox.queue.lock();
+        queue.batches.iter().map(|(_, share)| share).chain(&queue.in_hand).map(Share::bytes).sum()
     }
 
     /// Adds credit. Each delivery uses up its [cost](Batch::cost).
@@ -131,10 +155,11 @@ impl Attachment {
         if let Some(reason) = self.end_reason() {
             return Poll::Ready(Err(reason));
         }
-        let Some(batch) = queue.0.pop_front() else {
-            queue.1 = Some(cx.waker().clone());
+        let Some((batch, share)) = queue.batches.pop_front() else {
+            (queue.in_hand, queue.waker) = (None, Some(cx.waker().clone()));
             return Poll::Pending;
         };
+        queue.in_hand = Some(share);
         Poll::Ready(Ok(batch))
     }
 }

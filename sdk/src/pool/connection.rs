@@ -19,7 +19,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::attachment::{Inbox, Registration};
+use super::attachment::{Inbox, Registration, Share};
 use crate::{EndReason, Error, ErrorKind, Outcome, Request, Response, request::mismatch};
 
 #[derive(Debug)]
@@ -207,8 +207,9 @@ impl Connection {
                 }
             }
             ServerFrame::Delivery(handles, batch) => {
+                let share = Share::of(&batch);
                 for inbox in handles.iter().filter_map(|handle| state.inboxes.get(handle)) {
-                    inbox.push(batch.clone());
+                    inbox.push(batch.clone(), share.clone());
                 }
             }
             ServerFrame::End(handle, reason) => {

@@ -25,6 +25,10 @@ impl Budget {
         self.used.load(SeqCst) < self.limit
     }
 
+    pub(super) fn is_crowded(&self) -> bool {
+        self.used.load(SeqCst) > self.limit / 4
+    }
+
     /// Completes when room next appears. Check [`has_room`](Self::has_room) after making it.
     pub(super) fn freed(&self) -> OwnedNotified {
         self.freed.clone().notified_owned()

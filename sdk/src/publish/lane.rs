@@ -84,7 +84,10 @@ impl Driver {
         loop {
             let step = {
                 let mut state = lane.state.lock();
-                let step = state.sequencer.poll(Instant::now(), || lane.shared.next_epoch());
+                let step =
+                    state.sequencer.poll(Instant::now(), lane.shared.budget.is_crowded(), || {
+                        lane.shared.next_epoch()
+                    });
                 state.is_driven = !matches!(step, Step::Idle);
                 step
             };

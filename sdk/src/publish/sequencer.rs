@@ -158,7 +158,14 @@ impl Sequencer {
     }
 
     /// Call this until it returns something to wait for. `new_epoch` must give rising numbers.
-    pub(super) fn poll(&mut self, now: Instant, new_epoch: impl FnOnce() -> u64) -> Step {
+    ///
+    /// In a client that `is_crowded`, messages wait anyway, and fewer batches cost less.
+    pub(super) fn poll(
+        &mut self,
+        now: Instant,
+        is_crowded: bool,
+        new_epoch: impl FnOnce() -> u64,
+    ) -> Step {
         self.settle_stored();
         let any = |wanted: fn(&Progress) -> bool| self.numbered.iter().any(|b| wanted(&b.state));
         if self.settled.is_empty() && any(|state| matches!(state, Progress::Failed(_))) {
@@ -173,7 +180,7 @@ impl Sequencer {
         if let Some(until) = self.pause_until.filter(|until| now < *until) {
             return Step::WaitUntil(until);
         }
-        self.send_next(now, new_epoch)
+        self.send_next(now, if is_crowded { 1 } else { MAX_PARTIAL_BATCHES }, new_epoch)
     }
 
     /// Fails everything, without waiting for the answers that are outstanding.
@@ -266,7 +273,12 @@ impl Sequencer {
         self.backoff.reset();
     }
 
-    fn send_next(&mut self, now: Instant, new_epoch: impl FnOnce() -> u64) -> Step {
+    fn send_next(
+        &mut self,
+        now: Instant,
+        max_partial: usize,
+        new_epoch: impl FnOnce() -> u64,
+    ) -> Step {
         let is_due = |batch: &Numbered| matches!(batch.state, Progress::ToSend);
         let index = self.numbered.iter().position(is_due).unwrap_or(self.numbered.len());
         if index >= self.window {
@@ -274,7 +286,7 @@ impl Sequencer {
         }
         if index == self.numbered.len() {
             let may_grow = self.waiting.len() == 1;
-            if may_grow && index >= MAX_PARTIAL_BATCHES {
+            if may_grow && index >= max_partial {
                 return Step::Wait;
             }
             let Some((builder, debt)) = self.waiting.pop_front() else {

@@ -65,7 +65,9 @@ impl Tls {
 
     /// A dialer that secures the connections of `inner`.
     pub fn over(&self, inner: Arc<dyn Dialer>) -> Result<Arc<dyn Dialer>, Error> {
-        let unusable = |cause| invalid("the certificate and key cannot be used").with_source(cause);
+        let unusable = |cause| {
+            invalid("the certificate must be X.509 version 3, and match the key").with_source(cause)
+        };
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds anywhere")]
         let provider = Arc::new(ring::default_provider());
         let verifier = Verifier::new(self.roots.clone(), provider.clone())?;
@@ -115,8 +117,12 @@ impl Dialer for TlsDialer {
 }
 
 fn explain(cause: io::Error) -> io::Error {
+    use rustls::CertificateError::{BadSignature, Other, UnknownIssuer};
     let advice = match cause.get_ref().and_then(|cause| cause.downcast_ref()) {
         Some(rustls::Error::InvalidMessage(_)) => "; does the server have a certificate?",
+        Some(rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature | Other(_))) => {
+            "; the server's certificate is not from an authority that this client trusts"
+        }
         _ => "",
     };
     io::Error::new(cause.kind(), format!("the TLS handshake failed: {cause}{advice}"))

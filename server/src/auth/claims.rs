@@ -51,7 +51,12 @@ impl Claims {
             header.kid = key_id.map(Into::into);
             jsonwebtoken::encode(&header, self, &key).ok()
         };
-        let unusable = || Error::new(ErrorKind::Invalid, "the key cannot sign");
+        let unusable = || {
+            Error::new(
+                ErrorKind::Invalid,
+                "the key cannot sign; of EC keys, only P-256 and P-384 can",
+            )
+        };
         Token::new(algorithms.iter().find_map(sign).ok_or_else(unusable)?)
     }
 

@@ -86,8 +86,9 @@ impl Keys {
 
     fn add_set(&mut self, default_id: &str, json: &str) -> Result<(), Error> {
         // The parser's own words could quote a secret.
-        let set: JwkSet = serde_json::from_str(json)
-            .map_err(|cause| invalid(format!("it is not a JWK set: see line {}", cause.line())))?;
+        let set: JwkSet = serde_json::from_str(json).map_err(|cause| {
+            invalid(format!(r#"it is not a JWK set, {{"keys": […]}}: see line {}"#, cause.line()))
+        })?;
         for jwk in &set.keys {
             let id = jwk.common.key_id.as_deref().unwrap_or(default_id);
             if jwk.common.public_key_use != Some(PublicKeyUse::Encryption) {
@@ -118,8 +119,9 @@ impl Keys {
 
     /// Checks the signature, and nothing else.
     pub(super) fn verify(&self, token: &Token) -> Result<Claims, Error> {
-        let header = jsonwebtoken::decode_header(token.expose())
-            .map_err(|_| unauthenticated("the token is not a signed JWT"))?;
+        let header = jsonwebtoken::decode_header(token.expose()).map_err(|_| {
+            unauthenticated("the token is not a JWT, or its algorithm is not supported")
+        })?;
         let mut validation = Validation::new(header.alg);
         validation.required_spec_claims.clear();
         (validation.validate_exp, validation.validate_aud) = (false, false);
@@ -151,7 +153,7 @@ impl Keys {
 
 impl fmt::Debug for Keys {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|(id, _)| id)).finish()
+        f.debug_map().entries(self.0.iter().map(|(id, key)| (id, key.family()))).finish()
     }
 }
 
@@ -166,7 +168,7 @@ pub(super) fn signing_key(file: &[u8]) -> Result<(EncodingKey, &'static [Algorit
             return Err(invalid("signing needs a shared secret, or a private key in PEM"));
         }
     };
-    let key = key.map_err(|_| invalid("it is not an RSA, EC or Ed25519 key in PKCS #8"))?;
+    let key = key.map_err(|_| invalid("it is not an unencrypted RSA, EC or Ed25519 key in PKCS #8; `openssl pkcs8 -topk8 -nocrypt` converts one"))?;
     let algorithms: &[_] = match key.family().algorithms()[0] {
         Algorithm::HS256 => &[Algorithm::HS256],
         Algorithm::RS256 => &[Algorithm::RS256],

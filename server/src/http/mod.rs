@@ -45,7 +45,12 @@ impl Peer {
 /// Gives JSON errors to the requests that `routes` has no route or no method for.
 pub fn with_fallbacks(routes: Router) -> Router {
     routes
-        .fallback(async || Refusal::new(ErrorKind::NotFound, "this port has no such route"))
+        .fallback(async || {
+            Refusal::new(
+                ErrorKind::NotFound,
+                "this port has no such route; a slash within a name is %2F",
+            )
+        })
         .method_not_allowed_fallback(async || {
             Refusal::new(ErrorKind::Unsupported, "the route does not take this method")
                 .with_status(StatusCode::METHOD_NOT_ALLOWED)

@@ -1,7 +1,6 @@
 //! `owlpost admin`.
 
 mod rows;
-mod table;
 
 use std::time::Duration;
 
@@ -11,12 +10,12 @@ use owlpost::{
     admin::{Admin, Bypass, Page, ProcedureInfo, ProcedureStatus, Task},
 };
 use rows::RetentionOf;
-use table::print;
 use tokio::time::timeout;
 
 use crate::{
     args::{AdminArgs, AdminCommand, Listing, Setting},
     process,
+    table::print,
 };
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);

@@ -5,7 +5,7 @@ use owlpost::{
     admin::{HubInfo, ProcedureInfo, SubscriptionInfo, TakeoverInfo, TopicInfo},
 };
 
-use super::table::{Cell, Row};
+use crate::table::{Cell, Row};
 
 fn yes_or_no(is_so: bool) -> Cell {
     Cell::new(if is_so { "yes" } else { "no" }, is_so)

@@ -40,7 +40,10 @@ use super::{
 };
 
 /// Most sockets are idle. The library's defaults would give each 256 KiB.
-const BUFFER_BYTES: usize = 4 << 10;
+const READ_BYTES: usize = 1 << 10;
+
+/// Frames are gathered up to this size. The buffer grows only for a socket that is sent so much at once.
+const WRITE_BYTES: usize = 32 << 10;
 
 /// How many answers and pieces of deliveries may wait for the socket.
 const QUEUE: usize = 8;
@@ -61,8 +64,8 @@ pub(super) async fn upgrade(
     })?;
     let open = web.sockets.token();
     Ok(upgrade
-        .read_buffer_size(BUFFER_BYTES)
-        .write_buffer_size(BUFFER_BYTES)
+        .read_buffer_size(READ_BYTES)
+        .write_buffer_size(WRITE_BYTES)
         .max_frame_size(MAX_FRAME_BYTES)
         .max_message_size(MAX_FRAME_BYTES)
         .on_upgrade(async move |socket| {
@@ -105,9 +108,8 @@ async fn run(socket: WebSocket, caller: Caller) {
                 writing.await;
             }
         };
-        let _ =
-            timeout(Server::LAST_ANSWERS, async { tokio::join!(session.finish(reason), written) })
-                .await;
+        let finish = Box::pin(async { tokio::join!(session.finish(reason), written) });
+        let _ = timeout(Server::LAST_ANSWERS, finish).await;
         farewell
     };
     let close = async {
@@ -117,7 +119,7 @@ async fn run(socket: WebSocket, caller: Caller) {
         let _ = sink.close().await;
         while let Some(Ok(_)) = stream.next().await {}
     };
-    let _ = timeout(LINGER, close).await;
+    let _ = timeout(LINGER, Box::pin(close)).await;
 }
 
 /// Returns the code and reason to close with, unless the client has closed.
@@ -140,7 +142,8 @@ async fn read(
                 return Some((close_code::POLICY, format!("no message or pong for {silence:?}")));
             }
         };
-        session.handle(reference, command).await;
+        // Boxed, as is all that an idle socket does not need.
+        Box::pin(session.handle(reference, command)).await;
     }
 }
 
@@ -168,7 +171,7 @@ async fn write(
             biased;
             _ = pings.tick() => sink.send(Message::Ping(Default::default())).await,
             next = news.recv() => match next {
-                Some((reference, next)) => write_news(sink, &reference, next).await,
+                Some((reference, next)) => Box::pin(write_news(sink, &reference, next)).await,
                 None => return,
             },
         };
@@ -184,9 +187,10 @@ async fn write_news(
     news: News,
 ) -> Result<(), axum::Error> {
     for event in news.into_events() {
-        let event_id = event.id.map(|id| id.to_string());
-        let frame = Frame { event: event.name, reference, event_id, data: event.data };
-        sink.feed(Message::text(serde_json::to_string(&frame).unwrap_or_default())).await?;
+        let mut json = Vec::with_capacity(event.data.size_hint());
+        let frame = Frame { event: event.name, reference, event_id: event.id, data: event.data };
+        serde_json::to_writer(&mut json, &frame).map_err(axum::Error::new)?;
+        sink.feed(Message::Text(json.try_into().map_err(axum::Error::new)?)).await?;
     }
     sink.flush().await
 }

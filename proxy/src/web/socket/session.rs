@@ -83,7 +83,7 @@ impl Session {
         let queue = self.queue.clone();
         self.answers.spawn(async move {
             let event = async { answer?.await }.await.unwrap_or_else(Event::error);
-            let _ = queue.send((reference, News::Event(event))).await;
+            let _ = queue.send((reference, event.into())).await;
         });
     }
 
@@ -196,16 +196,17 @@ impl Session {
         let subject =
             wish.subscriber.clone().map(|subscriber| (wish.topic.clone(), Some(subscriber)));
         let place = subject.map(|subject| self.order.join(subject, None));
+        // Boxed, or an idle feed's task would keep the room that opening takes.
+        let open = Box::pin(async move {
+            let mut place = place;
+            if let Some(place) = &mut place {
+                place.in_turn(|| ()).await;
+            }
+            Feed::open(caller, wish).await.map(Box::new)
+        });
         self.feeds.spawn(async move {
-            let open = async move {
-                let mut place = place;
-                if let Some(place) = &mut place {
-                    place.in_turn(|| ()).await;
-                }
-                Feed::open(caller, wish).await
-            };
             // A statement of its own, so that the place is given up before the feed runs.
-            let opened = Box::pin(open).await;
+            let opened = open.await;
             match opened {
                 Ok(feed) => {
                     let stop = async { stopped.await.unwrap_or(Some(EndReason::Disconnected)) };
@@ -214,7 +215,7 @@ impl Session {
                 Err(failure) => {
                     // The reference is free again by the time that the client hears.
                     drop(stopped);
-                    let _ = queue.send((reference.clone(), News::Event(explain(failure)))).await;
+                    let _ = queue.send((reference.clone(), explain(failure).into())).await;
                 }
             }
             reference

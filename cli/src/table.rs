@@ -9,12 +9,12 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
 /// A value as people read it, and as programs do.
-pub(super) struct Cell {
+pub(crate) struct Cell {
     text: String,
     json: Value,
 }
 
-pub(super) trait Row {
+pub(crate) trait Row {
     /// The keys in JSON. In capitals, and without their units, they head the table.
     const COLUMNS: &[&str];
 
@@ -22,25 +22,25 @@ pub(super) trait Row {
 }
 
 impl Cell {
-    pub(super) fn new(text: impl ToString, json: impl Into<Value>) -> Self {
+    pub(crate) fn new(text: impl ToString, json: impl Into<Value>) -> Self {
         Self { text: text.to_string(), json: json.into() }
     }
 
-    pub(super) fn plain(value: impl ToString + Into<Value>) -> Self {
+    pub(crate) fn plain(value: impl ToString + Into<Value>) -> Self {
         Self::new(value.to_string(), value)
     }
 
     /// Quoted if its spaces would otherwise be lost among the table's.
-    pub(super) fn name(name: &str) -> Self {
+    pub(crate) fn name(name: &str) -> Self {
         let is_plain = !name.contains(|c: char| c.is_whitespace() || c == '"');
         if is_plain { Self::plain(name) } else { Self::new(format!("{name:?}"), name) }
     }
 
-    pub(super) fn maybe<T>(value: Option<T>, cell: impl FnOnce(T) -> Self) -> Self {
+    pub(crate) fn maybe<T>(value: Option<T>, cell: impl FnOnce(T) -> Self) -> Self {
         value.map_or(Self::new("-", Value::Null), cell)
     }
 
-    pub(super) fn bytes(bytes: u64) -> Self {
+    pub(crate) fn bytes(bytes: u64) -> Self {
         let power = (bytes.max(1).ilog2() / 10).min(4);
         match power.checked_sub(1).map(|index| ["KiB", "MiB", "GiB", "TiB"][index as usize]) {
             _ if bytes == u64::MAX => Self::new("unlimited", Value::Null),
@@ -51,7 +51,7 @@ impl Cell {
         }
     }
 
-    pub(super) fn duration(duration: Duration) -> Self {
+    pub(crate) fn duration(duration: Duration) -> Self {
         let rounded =
             if duration.as_secs() > 0 { Duration::from_secs(duration.as_secs()) } else { duration };
         match duration {
@@ -60,7 +60,7 @@ impl Cell {
         }
     }
 
-    pub(super) fn time(time: SystemTime) -> Self {
+    pub(crate) fn time(time: SystemTime) -> Self {
         Self::new(
             humantime::format_rfc3339_seconds(time),
             humantime::format_rfc3339_micros(time).to_string(),
@@ -68,7 +68,7 @@ impl Cell {
     }
 }
 
-pub(super) fn print<R: Row>(rows: &[R], is_json: bool) -> Result<()> {
+pub(crate) fn print<R: Row>(rows: &[R], is_json: bool) -> Result<()> {
     let mut output = BufWriter::new(io::stdout().lock());
     let written =
         if is_json { write_json(&mut output, rows) } else { write_table(&mut output, rows) };

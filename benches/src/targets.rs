@@ -1,0 +1,160 @@
+//! The rows of the report: which figures are compared, and what ratio Owlpost aims for.
+
+use Aim::{AtLeast, AtMost, Higher, Lower};
+
+use crate::report::{Row, Samples};
+
+enum Aim {
+    AtLeast(f64),
+    AtMost(f64),
+    /// Only reported.
+    Higher,
+    Lower,
+}
+
+/// The rows whose suites have run.
+pub(crate) fn rows(samples: &Samples) -> Vec<Row> {
+    let of = |name: &str| samples.median(name);
+    let added = |name| Some(of(name)? - of("Owlpost, direct p50")?);
+    let floor = || Some(of("Floor: fdatasync p50")? + 2.0 * of("Floor: round trip p50")?);
+    let (publish, p50, p99) =
+        (of("publish"), of("Owlpost, through the proxy p50"), of("Owlpost, through the proxy p99"));
+    let tenfold = |name: &str| (of(&format!("{name} x10")), of(&format!("{name} x1")));
+    [
+        (
+            "Publish 128 B, messages/s: JetStream at its default",
+            (publish, of("publish, JetStream")),
+            AtLeast(10.0),
+        ),
+        (
+            "Publish 128 B, messages/s: JetStream, synced",
+            (publish, of("publish, synced JetStream")),
+            Higher,
+        ),
+        (
+            "Publish 128 B, messages/s: JetStream's batches",
+            (publish, of("batches, JetStream")),
+            Higher,
+        ),
+        (
+            "Publish 128 B, messages/s: JetStream's batches, synced",
+            (publish, of("batches, synced JetStream")),
+            Higher,
+        ),
+        ("Publish 128 B, messages/s: Redis, synced", (publish, of("publish, Redis")), AtLeast(4.0)),
+        (
+            "Publish 128 B over 1,000 topics, messages/s: one topic",
+            (of("publish to 1,000 topics"), publish),
+            AtLeast(0.5),
+        ),
+        ("Publish 16 KiB, MB/s: the disk", (of("large"), of("disk")), AtLeast(0.7)),
+        (
+            "Publish 16 KiB, MB/s: JetStream, synced",
+            (of("large"), of("large, synced JetStream")),
+            Higher,
+        ),
+        (
+            "Catch up, messages/s: JetStream",
+            (of("catch up"), of("catch up, JetStream")),
+            AtLeast(5.0),
+        ),
+        ("Publish to delivery p50, µs: one sync and two round trips", (p50, floor()), AtMost(1.5)),
+        (
+            "Publish to delivery p50, µs: JetStream, synced",
+            (p50, of("JetStream, synced p50")),
+            Lower,
+        ),
+        (
+            "Publish to delivery p99, µs: JetStream, synced",
+            (p99, of("JetStream, synced p99")),
+            AtMost(1.0),
+        ),
+        (
+            "Publish to delivery p50, µs: JetStream at its default",
+            (p50, of("JetStream, default p50")),
+            Lower,
+        ),
+        (
+            "Latency that the proxy adds, µs: an HAProxy hop",
+            (added("Owlpost, through the proxy p50"), added("Owlpost, through HAProxy p50")),
+            AtMost(1.25),
+        ),
+        (
+            "Takeover p99, µs: the median round trip",
+            (of("Takeover p99"), of("Round trip p50")),
+            AtMost(20.0),
+        ),
+        (
+            "5,000 takeovers at once, ms: 5,000 fresh attaches",
+            (of("mass takeover"), of("mass attach")),
+            AtMost(2.0),
+        ),
+        (
+            "1,000 subscribers, deliveries/s: JetStream",
+            (of("fan-out"), of("fan-out, JetStream")),
+            AtLeast(10.0),
+        ),
+        (
+            "1,000 WebSockets, deliveries/s: Centrifugo",
+            (of("sockets"), of("sockets, Centrifugo")),
+            AtLeast(1.5),
+        ),
+        (
+            "KiB for each of 10,000 idle WebSockets: Centrifugo",
+            (of("idle"), of("idle, Centrifugo")),
+            AtMost(0.2),
+        ),
+        ("100,000 topics, µs a delivery: 10,000", tenfold("topics, delivery"), AtMost(1.5)),
+        ("100,000 topics, KiB each: 10,000", tenfold("topics, memory"), AtMost(1.5)),
+        ("100,000 topics, µs of start-up each: 10,000", tenfold("topics, start-up"), AtMost(1.5)),
+        ("10,000 subscribers, µs a delivery: 1,000", tenfold("subscribers"), AtMost(1.5)),
+        ("A backlog of 1,280 MiB, µs a delivery: 128 MiB", tenfold("backlog"), AtMost(1.5)),
+        (
+            "Ledger adds of 1 KiB, a second: the Java client",
+            (of("adds"), of("adds, Java")),
+            AtLeast(1.0),
+        ),
+        (
+            "Ledger adds of 1 KiB, µs of CPU each: the Java client",
+            (of("CPU"), of("CPU, Java")),
+            AtMost(0.25),
+        ),
+        (
+            "Clustered publish 128 B, MB/s: the ledger client",
+            (of("clustered"), of("large adds")),
+            AtLeast(0.7),
+        ),
+        (
+            "One frozen bookie, p99 µs: all healthy",
+            (of("One bookie frozen p99"), of("Healthy p99")),
+            AtMost(1.5),
+        ),
+        (
+            "One frozen bookie, the hub's MiB after 512 MiB: after 256 MiB",
+            (of("frozen, later"), of("frozen, earlier")),
+            AtMost(1.1),
+        ),
+    ]
+    .into_iter()
+    .filter_map(|(name, (ours, reference), aim)| Some(row(name, ours?, reference?, aim)))
+    .collect()
+}
+
+fn row(name: &str, ours: f64, reference: f64, aim: Aim) -> Row {
+    let ratio = ours / reference;
+    // A difference of two medians can come out below zero, and its ratio then shows nothing.
+    let (target, met) = match aim {
+        AtLeast(target) => (Some(target), Some(ratio >= target)),
+        AtMost(target) => (Some(target), Some(reference > 0.0 && ratio <= target)),
+        Higher | Lower => (None, None),
+    };
+    Row {
+        name: name.into(),
+        ours,
+        reference,
+        ratio,
+        target,
+        met,
+        lower_is_better: matches!(aim, AtMost(_) | Lower),
+    }
+}
