@@ -39,6 +39,14 @@ impl Hub {
         self.ownership.clone()
     }
 
+    /// A future that tells the other hubs how this one is at the time that it is awaited. A hub that
+    /// joined before its store was reached is otherwise given no topics until its next report.
+    pub fn announcement(&self) -> impl Future<Output = ()> + Send + use<> {
+        let ownership = self.ownership.clone();
+        // Should it fail, the regular report tries again.
+        async move { drop(ownership.announce().await) }
+    }
+
     /// Serves clients until `shutdown`. It then hands its topics to the other hubs, each with its
     /// cursors stored and its requests answered, and only after that closes its connections.
     ///

@@ -48,12 +48,15 @@ pub(crate) async fn run(args: HubArgs) -> Result<()> {
     let store = ClusterStore::open(cluster);
     let hub = Hub::join(config, store.logs(), store.metadata()).await?;
 
+    let announcement = hub.announcement();
+
     // The ports are served from the start, so that an outage is told to whoever asks.
     // Spawned, so that accepting a connection does not have to wake the main thread.
     let served = tokio::spawn(hub.serve(ports, shutdown.clone()));
     let joined = async {
         let connected = shutdown.run_until_cancelled(store.connected()).await.transpose();
         if connected.inspect_err(|_| shutdown.cancel())?.is_some() {
+            announcement.await;
             process::announce_ready(details);
         }
         Ok(())

@@ -110,7 +110,7 @@ impl Ownership {
             tenures: TaskTracker::new(),
             stopping: CancellationToken::new(),
         };
-        match ownership.metadata.announce(ownership.member().to_stored()).await {
+        match ownership.announce().await {
             Ok(()) | Err(StoreError::Unavailable { .. }) => Ok(Arc::new(ownership)),
             Err(error) => Err(error),
         }
@@ -145,6 +145,11 @@ impl Ownership {
     /// Sets whether the hub is given topics. A restart ends it.
     pub(crate) async fn set_draining(&self, is_draining: bool) -> Result<(), StoreError> {
         self.is_draining.store(is_draining, Relaxed);
+        self.announce().await
+    }
+
+    /// Tells the others how this hub is now.
+    pub(crate) async fn announce(&self) -> Result<(), StoreError> {
         // So that the regular report, which may be under way with the old value, looks again.
         self.load.send_modify(|_| {});
         self.metadata.announce(self.member().to_stored()).await
@@ -158,7 +163,7 @@ impl Ownership {
     /// Takes no more topics, and hands over those that it has. Requests are still redirected.
     pub(crate) async fn hand_over(&self) {
         self.stopping.cancel();
-        let _ = self.metadata.announce(self.member().to_stored()).await;
+        let _ = self.announce().await;
         let _ = self.load.subscribe().wait_for(|load| *load == 0).await;
     }
 

@@ -153,6 +153,19 @@ async fn a_hub_that_restarts_while_a_topic_is_assigning_to_it_loads_it_unasked()
 
 #[tokio::test]
 #[ignore = "needs ZooKeeper and bookies"]
+async fn the_others_know_that_a_hub_takes_topics_once_it_says_that_it_is_ready() {
+    let args = ["--liveness-timeout", "60s"];
+    let cluster = deploy(&args).await;
+    let admin = connect(cluster.hubs[0].address()).await.admin();
+    for count in 4..10 {
+        owlpost().hub(cluster.storage.zookeeper(), &args).await.kill().await;
+        let hubs = admin.hubs().await.unwrap();
+        assert_eq!(hubs.iter().filter(|hub| !hub.is_unfit).count(), count, "{hubs:?}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs ZooKeeper and bookies"]
 async fn a_thousand_first_requests_cause_one_acquisition() {
     let cluster = deploy(&["--liveness-timeout", "60s"]).await;
     let servers = cluster.hubs.iter().chain(&cluster.proxies);
