@@ -14,6 +14,10 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+/// glibc's allocator gives large buffers back to the kernel at once, and then faults them in again.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Writes a line for the user to standard error. Unlike `eprintln!`, it survives a closed pipe.
 pub(crate) fn tell(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");

@@ -142,11 +142,13 @@ impl Outlet for (&Channel, Handle) {
         (self.0.max_delivery_count(), u64::MAX)
     }
 
+    fn try_ready(&mut self) -> bool {
+        self.0.room() > 0
+    }
+
     /// A client that reads nothing loses its whole connection, so this needs no timeout.
     async fn ready(&mut self) -> Result<(), EndReason> {
-        if self.0.room() == 0 {
-            self.0.wait_for_room().await;
-        }
+        self.0.wait_for_room().await;
         Ok(())
     }
 

@@ -1,54 +1,87 @@
 //! WebSocket subscribers of Owlpost and of Centrifugo. Both get JSON, and are read by the same code,
 //! which looks only for the payloads.
+//!
+//! Deliveries are read straight from the socket. A WebSocket library spends more on each frame than
+//! either server does, and would be what is measured.
+
+use std::{io::Cursor, sync::LazyLock};
 
 use anyhow::{Context, Result, ensure};
+use bytes::{Buf, BytesMut};
 use futures_util::{SinkExt, StreamExt, TryStreamExt, stream};
+use memchr::memmem::Finder;
 use owlpost_cli::load::{self, Receiver};
 use serde_json::{Value, json};
-use tokio::net::TcpStream;
+use tokio::{io::AsyncReadExt, net::TcpStream};
 use tokio_tungstenite::{
     WebSocketStream,
-    tungstenite::{Message, Utf8Bytes, protocol::WebSocketConfig},
+    tungstenite::{
+        Message,
+        protocol::{
+            WebSocketConfig,
+            frame::{
+                FrameHeader,
+                coding::{Control, OpCode},
+            },
+        },
+    },
 };
 
 use crate::lab::{Lab, Peer};
 
-const BEFORE_PAYLOAD: &str = r#""text":""#;
+static BEFORE_PAYLOAD: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""text":""#));
+
+const CENTRIFUGO_PING: &str = "{}";
+const READ_BYTES: usize = 32 << 10;
 
 pub(crate) struct Socket {
     stream: WebSocketStream<TcpStream>,
-    /// Centrifugo puts several messages in a frame.
-    frame: Utf8Bytes,
-    read: usize,
+    /// Whole and partial frames.
+    input: BytesMut,
+    /// How much of that is left of the current frame. Centrifugo puts several messages in one.
+    in_frame: usize,
 }
 
 impl Socket {
     async fn open(address: &str, path: &str) -> Result<Self> {
         let tcp = TcpStream::connect(address).await?;
         tcp.set_nodelay(true)?;
-        let config = WebSocketConfig::default().read_buffer_size(16 << 10);
+        let config = WebSocketConfig::default().read_buffer_size(1 << 10);
         let url = format!("ws://{address}{path}");
         let (stream, _) =
             tokio_tungstenite::client_async_with_config(url, tcp, Some(config)).await?;
-        Ok(Self { stream, frame: Utf8Bytes::default(), read: 0 })
+        Ok(Self { stream, input: BytesMut::new(), in_frame: 0 })
     }
 
     async fn ask(&mut self, command: Value) -> Result<()> {
         self.stream.send(Message::text(command.to_string())).await?;
-        let answer = self.next_frame().await?;
+        let answer = self.stream.next().await.context("the socket has closed")??.into_text()?;
         ensure!(!answer.contains("error"), "{command} was answered with {answer}");
         Ok(())
     }
 
-    async fn next_frame(&mut self) -> Result<Utf8Bytes> {
+    async fn next_frame(&mut self) -> Result<()> {
         loop {
-            match self.stream.next().await.context("the socket has closed")?? {
-                // Centrifugo's ping.
-                Message::Text(text) if text == "{}" => {
-                    self.stream.send(Message::Text(text)).await?
+            self.input.advance(std::mem::take(&mut self.in_frame));
+            let mut cursor = Cursor::new(&self.input[..]);
+            let header = FrameHeader::parse(&mut cursor)?
+                .filter(|(_, length)| *length <= cursor.remaining() as u64);
+            let Some((header, length)) = header else {
+                self.input.reserve(READ_BYTES);
+                let count = self.stream.get_mut().read_buf(&mut self.input).await?;
+                ensure!(count > 0, "the socket has closed");
+                continue;
+            };
+            self.input.advance(cursor.position() as usize);
+            self.in_frame = length as usize;
+            match (header.opcode, &self.input[..self.in_frame]) {
+                (OpCode::Control(Control::Ping), _) => {
+                    self.stream.send(Message::Pong(Default::default())).await?
                 }
-                Message::Text(text) => return Ok(text),
-                _ => {}
+                (_, text) if text == CENTRIFUGO_PING.as_bytes() => {
+                    self.stream.send(Message::text(CENTRIFUGO_PING)).await?
+                }
+                _ => return Ok(()),
             }
         }
     }
@@ -57,11 +90,13 @@ impl Socket {
 impl Receiver for Socket {
     async fn next(&mut self) -> Result<u64> {
         loop {
-            if let Some(index) = self.frame[self.read..].find(BEFORE_PAYLOAD) {
-                self.read += index + BEFORE_PAYLOAD.len();
-                return load::number(&self.frame.as_bytes()[self.read..]);
+            if let Some(index) = BEFORE_PAYLOAD.find(&self.input[..self.in_frame]) {
+                let passed = index + BEFORE_PAYLOAD.needle().len();
+                self.input.advance(passed);
+                self.in_frame -= passed;
+                return load::number(&self.input);
             }
-            (self.frame, self.read) = (self.next_frame().await?, 0);
+            self.next_frame().await?;
         }
     }
 }

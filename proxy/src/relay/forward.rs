@@ -3,7 +3,10 @@
 use std::{
     convert::Infallible,
     net::SocketAddr,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -11,7 +14,7 @@ use owlpost::{EndReason, MessageId, relay::Attachment};
 use owlpost_protocol::{Attached, Batch, Bookmark};
 use owlpost_server::Dropped;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit};
 
 use super::{Relay, credit::Credit};
 
@@ -23,6 +26,9 @@ const BEHIND_AFTER: Duration = Duration::from_secs(1);
 pub(crate) trait Outlet {
     /// The most messages, and roughly the most bytes, that one delivery should have.
     fn piece_limits(&self) -> (u64, u64);
+
+    /// Whether a delivery is welcome now.
+    fn try_ready(&mut self) -> bool;
 
     /// Waits until a delivery is welcome. Fails if the client has kept it waiting for too long.
     fn ready(&mut self) -> impl Future<Output = Result<(), EndReason>> + Send;
@@ -39,7 +45,8 @@ pub(crate) struct Forwarder {
     relay: Arc<Relay>,
     upstream: OnceLock<Attachment>,
     credit: Mutex<Credit>,
-    is_paused: watch::Sender<bool>,
+    is_paused: AtomicBool,
+    unpaused: Notify,
     reason: OnceLock<Option<EndReason>>,
     _slot: OwnedSemaphorePermit,
 }
@@ -50,7 +57,8 @@ impl Forwarder {
             relay,
             upstream: OnceLock::new(),
             credit: Mutex::new(credit),
-            is_paused: watch::Sender::new(false),
+            is_paused: AtomicBool::new(false),
+            unpaused: Notify::new(),
             reason: OnceLock::new(),
             _slot: slot,
         })
@@ -69,7 +77,8 @@ impl Forwarder {
     }
 
     pub(crate) fn set_paused(&self, is_paused: bool) {
-        self.is_paused.send_replace(is_paused);
+        self.is_paused.store(is_paused, Relaxed);
+        self.unpaused.notify_one();
     }
 
     /// Ends the attachment at once: for `reason`, or because the client has asked. The future
@@ -97,30 +106,43 @@ impl Forwarder {
         upstream: &Attachment,
         outlet: &mut impl Outlet,
     ) -> Result<Infallible, EndReason> {
-        let (limits, mut is_paused) = (outlet.piece_limits(), self.is_paused.subscribe());
         loop {
             let batch = upstream.recv().await?;
-            for piece in pieces(&batch, limits) {
-                let may_send = async {
-                    if *is_paused.borrow() {
-                        drop(is_paused.wait_for(|is_paused| !is_paused).await);
-                    }
-                    outlet.ready().await
-                };
-                tokio::select! {
-                    biased;
-                    // The end of an attachment does not wait for its client to read.
-                    reason = upstream.ended() => return Err(reason),
-                    ready = may_send => ready?,
-                    () = self.outgrow_buffers(upstream) => {
-                        let why = "it is behind, and the buffers for slow clients are full";
-                        self.relay.server.meters().dropped(outlet.hang_up(), Dropped::Buffers, why);
-                        return Err(EndReason::Disconnected);
-                    }
+            for piece in pieces(&batch, outlet.piece_limits()) {
+                if self.is_paused.load(Relaxed) || !outlet.try_ready() {
+                    // Boxed, or every idle attachment's task would keep the room that waiting takes.
+                    Box::pin(self.await_client(upstream, outlet)).await?;
+                }
+                if let Some(reason) = upstream.end_reason() {
+                    return Err(reason);
                 }
                 outlet.deliver(piece);
             }
             self.account(|account| account.forwarded(batch.cost()));
+        }
+    }
+
+    async fn await_client(
+        &self,
+        upstream: &Attachment,
+        outlet: &mut impl Outlet,
+    ) -> Result<(), EndReason> {
+        let may_send = async {
+            while self.is_paused.load(Relaxed) {
+                self.unpaused.notified().await;
+            }
+            outlet.ready().await
+        };
+        tokio::select! {
+            biased;
+            // The end of an attachment does not wait for its client to read.
+            reason = upstream.ended() => Err(reason),
+            ready = may_send => ready,
+            () = self.outgrow_buffers(upstream) => {
+                let why = "it is behind, and the buffers for slow clients are full";
+                self.relay.server.meters().dropped(outlet.hang_up(), Dropped::Buffers, why);
+                Err(EndReason::Disconnected)
+            }
         }
     }
 

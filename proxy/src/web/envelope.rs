@@ -27,10 +27,6 @@ impl Envelope {
         let time: Arc<str> = humantime::format_rfc3339_micros(time).to_string().into();
         move |id, message| Self { id, time: time.clone(), message }
     }
-
-    pub(super) fn payload_bytes(&self) -> usize {
-        self.message.payload().len()
-    }
 }
 
 impl Serialize for Envelope {

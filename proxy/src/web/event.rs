@@ -1,70 +1,51 @@
 //! What a web client is told. Event streams and WebSockets frame the same events differently.
 
-use owlpost::{EndReason, Error, MessageId};
+use owlpost::{EndReason, Error};
 use owlpost_protocol::{Attached, Batch};
 use owlpost_server::http::Refusal;
-use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Envelope, event_id::EventId};
+use super::{event_id::EventId, renderings::Renderings};
 
 /// It is queued in this form, which shares its payloads with other clients, and is rendered only when
-/// the socket can take it. Boxed, since even an idle queue has room for 32.
+/// the socket can take it.
 #[derive(Debug)]
 pub(super) enum News {
-    Event(Box<Event>),
+    Event(Event),
     /// The id is that of the last message before these, so it shows a gap.
-    Messages(Box<(EventId, Batch)>),
+    Messages(EventId, Batch),
 }
 
+/// News, and whom it is for. Boxed, since even an idle queue has room for 32.
+pub(super) type Addressed<T> = Box<(T, News)>;
+
+/// `S` is `&str` while it is being framed.
 #[derive(Debug)]
-pub(super) struct Event {
+pub(super) struct Event<S = String> {
     pub(super) name: &'static str,
-    pub(super) id: Option<String>,
-    pub(super) data: Data,
-}
-
-#[derive(Debug, Serialize)]
-#[serde(untagged)]
-pub(super) enum Data {
-    Message(Envelope),
-    Refusal(Refusal),
-    Other(Value),
-}
-
-impl From<Event> for News {
-    fn from(event: Event) -> Self {
-        Self::Event(Box::new(event))
-    }
+    pub(super) id: Option<S>,
+    /// A JSON object.
+    pub(super) data: S,
 }
 
 impl News {
-    pub(super) fn into_events(self) -> Vec<Event> {
+    pub(super) fn for_each_event(
+        &self,
+        renderings: &Renderings,
+        mut take: impl FnMut(Event<&str>),
+    ) {
         let (before, batch) = match self {
-            Self::Event(event) => return vec![*event],
-            Self::Messages(messages) => *messages,
+            Self::Event(event) => return take(event.borrowed()),
+            Self::Messages(before, batch) => (before, batch),
         };
-        let (first, last) = (before.position.id + 1, batch.first_id - 1);
-        let (event_id, envelope) = (before.texts(), Envelope::at(batch.time()));
-        let gap = (first <= last).then(|| Event {
-            id: Some(event_id(last)),
-            ..Event::new("gap", json!({ "first": first, "last": last }))
-        });
-        let message = |(message, id): (_, MessageId)| Event {
-            name: Event::MESSAGE,
-            id: Some(event_id(id)),
-            data: Data::Message(envelope(id, message)),
-        };
-        gap.into_iter()
-            .chain(batch.records.into_iter().zip(batch.first_id..).map(message))
-            .collect()
-    }
-}
-
-impl Data {
-    /// About the size of the whole event as JSON.
-    pub(super) fn size_hint(&self) -> usize {
-        256 + if let Self::Message(envelope) = self { envelope.payload_bytes() } else { 0 }
+        let (first, last, mut ids) = (before.position.id + 1, batch.first_id - 1, before.texts());
+        if first <= last {
+            let gap = json!({ "first": first, "last": last }).to_string();
+            take(Event { name: "gap", id: Some(ids.after(last)), data: &gap });
+        }
+        for (data, id) in renderings.of(batch).iter().zip(batch.first_id..) {
+            take(Event { name: Event::MESSAGE, id: Some(ids.after(id)), data });
+        }
     }
 }
 
@@ -72,7 +53,15 @@ impl Event {
     pub(super) const MESSAGE: &str = "message";
 
     pub(super) fn new(name: &'static str, data: Value) -> Self {
-        Self { name, id: None, data: Data::Other(data) }
+        Self { name, id: None, data: data.to_string() }
+    }
+
+    pub(super) fn borrowed(&self) -> Event<&str> {
+        Event { name: self.name, id: self.id.as_deref(), data: &self.data }
+    }
+
+    pub(super) fn to<T>(self, tag: T) -> Addressed<T> {
+        Box::new((tag, News::Event(self)))
     }
 
     pub(super) fn attached(id: EventId, attached: &Attached) -> Self {
@@ -98,6 +87,6 @@ impl Event {
     }
 
     pub(super) fn error(error: Error) -> Self {
-        Self { name: "error", id: None, data: Data::Refusal(error.into()) }
+        Self::new("error", json!(Refusal::from(error)))
     }
 }

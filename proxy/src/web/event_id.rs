@@ -72,18 +72,10 @@ impl EventId {
     }
 
     /// Gives the text of this id after any message. All else is written only once.
-    pub(super) fn texts(self) -> impl Fn(MessageId) -> String {
+    pub(super) fn texts(self) -> Texts {
         let Self { position: Position { number, .. }, latest, first, holder, names } = self;
         let rest = format!("-{number}-{latest}-{first}-{:x}", holder.0);
-        move |id| {
-            // Writing to a string cannot fail.
-            let mut text = String::with_capacity(rest.len() + 32);
-            let _ = write!(text, "{id}");
-            text.push_str(&rest);
-            let check = crc32c::crc32c_append(names, text.as_bytes());
-            let _ = write!(text, "-{check:08x}");
-            text
-        }
+        Texts { text: String::with_capacity(rest.len() + 32), rest, names }
     }
 
     /// The id once attachment `number` has been made, and starts at `next_id`.
@@ -111,9 +103,29 @@ impl EventId {
     }
 }
 
+/// The texts of ids that differ only in their message.
+pub(super) struct Texts {
+    rest: String,
+    names: u32,
+    text: String,
+}
+
+impl Texts {
+    pub(super) fn after(&mut self, id: MessageId) -> &str {
+        let Self { rest, names, text } = self;
+        text.clear();
+        // Writing to a string cannot fail.
+        let _ = write!(text, "{id}");
+        text.push_str(rest);
+        let check = crc32c::crc32c_append(*names, text.as_bytes());
+        let _ = write!(text, "-{check:08x}");
+        text
+    }
+}
+
 impl fmt::Display for EventId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.texts()(self.position.id))
+        f.write_str(self.texts().after(self.position.id))
     }
 }
 

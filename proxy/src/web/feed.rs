@@ -1,12 +1,13 @@
 //! One attachment of a web client, from its request to its last event.
 
-use std::{future::pending, net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc};
 
+use futures_util::future::OptionFuture;
 use owlpost::{EndReason, Error, ErrorKind, Mode, Preferences, Start, SubscriberId, Topic};
 use owlpost_protocol::{
     Attach, Batch, HolderId, Operation, Read, Ticket, limits::MAX_CREDIT_BYTES,
 };
-use owlpost_server::Dropped;
+use owlpost_server::{Dropped, http::Peer};
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until, timeout},
@@ -14,10 +15,10 @@ use tokio::{
 
 use super::{
     caller::Caller,
-    event::{Event, News},
+    event::{Addressed, Event, News},
     event_id::EventId,
 };
-use crate::relay::{Forwarder, Outlet};
+use crate::relay::{Forwarder, Outlet, Relay};
 
 /// JSON is several times the size of small messages, and a piece is rendered all at once.
 const PIECE_LIMITS: (u64, u64) = (256, 32 << 10);
@@ -79,7 +80,7 @@ impl Wish {
 pub(super) struct Feed {
     caller: Caller,
     forwarder: Arc<Forwarder>,
-    greeting: News,
+    greeting: Event,
     id: EventId,
     expiry: Option<Instant>,
 }
@@ -114,72 +115,78 @@ impl Feed {
             _ => error.into(),
         })?;
         let id = id.attached(attached.number, attached.next_id);
-        Ok(Self { caller, forwarder, greeting: Event::attached(id, &attached).into(), id, expiry })
+        Ok(Self { caller, forwarder, greeting: Event::attached(id, &attached), id, expiry })
     }
 
     /// Sends events to `queue`, each with `tag`, until the attachment ends or `stop` ends it: with a
     /// reason, or with none if the client has asked.
-    pub(super) async fn run<T: Clone + Send + Sync>(
+    pub(super) fn run<T: Clone + Send + Sync>(
         self,
-        queue: mpsc::Sender<(T, News)>,
+        queue: mpsc::Sender<Addressed<T>>,
         tag: T,
         stop: impl Future<Output = Option<EndReason>>,
-    ) {
-        let Self { caller, forwarder, greeting, id, expiry } = self;
-        let mut outlet = WebOutlet { caller, queue: &queue, permit: None, tag: tag.clone(), id };
-        let forward = async {
-            let _ = queue.send((tag.clone(), greeting)).await;
-            forwarder.run(&mut outlet).await
-        };
-        let expired = async {
-            match expiry {
-                Some(expiry) => sleep_until(expiry).await,
-                None => pending().await,
-            }
-        };
-        let reason = tokio::select! {
-            biased;
-            () = expired => Some(EndReason::Expired),
-            reason = stop => reason,
-            reason = forward => Some(reason),
-        };
-        // The last event may wait for ever for a client that does not read. The attachment must not.
-        let (freed, last_id) = (forwarder.detach(reason), outlet.id);
-        drop((forwarder, outlet));
-        let last = match reason {
-            // A client that has resumed no longer reads here. Whoever does is a second tab that
-            // started from the same saved id, and the two would displace each other for ever.
-            Some(reason @ EndReason::Replaced) => {
-                Event { id: Some(last_id.spent().to_string()), ..Event::ended(reason) }
-            }
-            Some(reason) => Event::ended(reason),
-            None => {
-                Box::pin(freed).await;
-                Event::new("detached", serde_json::json!({}))
-            }
-        };
-        let _ = queue.send((tag, last.into())).await;
+    ) -> impl Future<Output = ()> {
+        // Taken apart out here, or an idle feed's task would hold it twice.
+        let Self { caller: Caller { relay, peer, .. }, forwarder, greeting, id, expiry } = self;
+        let greeting = greeting.to(tag.clone());
+        let mut outlet = WebOutlet { relay, peer, queue, permit: None, tag, id };
+        let expired = expiry.map(|expiry| Box::pin(sleep_until(expiry)));
+        async move {
+            let forward = async {
+                let _ = outlet.queue.send(greeting).await;
+                forwarder.run(&mut outlet).await
+            };
+            let reason = tokio::select! {
+                biased;
+                Some(()) = OptionFuture::from(expired) => Some(EndReason::Expired),
+                reason = stop => reason,
+                reason = forward => Some(reason),
+            };
+            // The last event may wait for ever for a client that does not read. The attachment must not.
+            let freed = Box::pin(forwarder.detach(reason));
+            drop(forwarder);
+            outlet.permit = None;
+            let last = match reason {
+                // A client that has resumed no longer reads here. Whoever does is a second tab that
+                // started from the same saved id, and the two would displace each other for ever.
+                Some(reason @ EndReason::Replaced) => {
+                    Event { id: Some(outlet.id.spent().to_string()), ..Event::ended(reason) }
+                }
+                Some(reason) => Event::ended(reason),
+                None => {
+                    freed.await;
+                    Event::new("detached", serde_json::json!({}))
+                }
+            };
+            let _ = outlet.queue.send(last.to(outlet.tag)).await;
+        }
     }
 }
 
-struct WebOutlet<'a, T> {
-    caller: Caller,
-    queue: &'a mpsc::Sender<(T, News)>,
-    permit: Option<mpsc::Permit<'a, (T, News)>>,
+struct WebOutlet<T> {
+    relay: Arc<Relay>,
+    peer: Peer,
+    queue: mpsc::Sender<Addressed<T>>,
+    permit: Option<mpsc::OwnedPermit<Addressed<T>>>,
     tag: T,
     id: EventId,
 }
 
-impl<T: Clone + Send + Sync> Outlet for WebOutlet<'_, T> {
+impl<T: Clone + Send + Sync> Outlet for WebOutlet<T> {
     fn piece_limits(&self) -> (u64, u64) {
         PIECE_LIMITS
     }
 
+    fn try_ready(&mut self) -> bool {
+        self.permit = self.queue.clone().try_reserve_owned().ok();
+        self.permit.is_some()
+    }
+
     /// In HTTP/2 a client can leave one stream unread while its socket stays healthy.
     async fn ready(&mut self) -> Result<(), EndReason> {
-        let patience = self.caller.relay.config.server.stall_timeout;
-        let Ok(permit) = timeout(2 * patience, self.queue.reserve()).await else {
-            let (meters, peer) = (self.caller.relay.server.meters(), self.caller.peer.address());
+        let patience = self.relay.config.server.stall_timeout;
+        let Ok(permit) = timeout(2 * patience, self.queue.clone().reserve_owned()).await else {
+            let (meters, peer) = (self.relay.server.meters(), self.peer.address());
             meters.dropped(peer, Dropped::Stalled, "it leaves a stream unread");
             return Err(EndReason::Disconnected);
         };
@@ -189,16 +196,14 @@ impl<T: Clone + Send + Sync> Outlet for WebOutlet<'_, T> {
 
     fn deliver(&mut self, piece: Batch) {
         let Some(permit) = self.permit.take() else { return };
-        self.caller.relay.server.meters().delivered(piece.records.count());
+        self.relay.server.meters().delivered(piece.records.count());
         let after = self.id.at(piece.end_id() - 1);
-        permit.send((
-            self.tag.clone(),
-            News::Messages(Box::new((std::mem::replace(&mut self.id, after), piece))),
-        ));
+        let news = News::Messages(std::mem::replace(&mut self.id, after), piece);
+        permit.send(Box::new((self.tag.clone(), news)));
     }
 
     fn hang_up(&self) -> SocketAddr {
-        self.caller.peer.hang_up();
-        self.caller.peer.address()
+        self.peer.hang_up();
+        self.peer.address()
     }
 }

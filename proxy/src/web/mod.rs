@@ -10,6 +10,7 @@ mod input;
 mod messages;
 mod origins;
 mod pages;
+mod renderings;
 mod socket;
 mod sse;
 
@@ -23,6 +24,7 @@ use axum::{
 };
 pub use envelope::Envelope;
 use owlpost_server::http::{self, Readiness};
+use renderings::Renderings;
 use tokio_util::task::TaskTracker;
 
 use crate::relay::Relay;
@@ -39,13 +41,19 @@ pub(crate) enum Audience {
 pub(crate) struct Web {
     relay: Arc<Relay>,
     readiness: Arc<dyn Readiness>,
+    renderings: Arc<Renderings>,
     /// An upgraded connection is no longer hyper's to wait for.
     sockets: TaskTracker,
 }
 
 impl Web {
     pub(crate) fn new(relay: Arc<Relay>, readiness: Arc<dyn Readiness>) -> Self {
-        Self { relay, readiness, sockets: TaskTracker::new() }
+        Self {
+            relay,
+            readiness,
+            renderings: Arc::new(Renderings::new()),
+            sockets: TaskTracker::new(),
+        }
     }
 
     pub(crate) fn routes(&self, audience: Audience) -> Router {

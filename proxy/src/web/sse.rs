@@ -3,25 +3,27 @@
 //! `EventSource` reconnects whenever a stream ends, and gives up for good on any status but 200. So a
 //! fault that may pass is answered with a short stream, and only a final one with a status.
 
-use std::{convert::Infallible, io::Write, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
     body::Body,
+    extract::State,
     http::{HeaderMap, HeaderName, StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
 use futures_util::{FutureExt, StreamExt, stream};
 use owlpost::{EndReason, Error, ErrorKind, Preferences, SubscriberId, Topic};
 use owlpost_server::http::Refusal;
-use serde_json::json;
 use tokio::{sync::mpsc, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
+    Web,
     caller::Caller,
     event::Event,
     feed::{Failure, Feed, Wish},
     input::{Query, Segments, invalid},
+    renderings::Renderings,
 };
 
 const HEADERS: [(HeaderName, &str); 2] = [
@@ -39,25 +41,28 @@ const RETRY_MILLIS: u64 = 500;
 const RESEND_MILLIS: u64 = 25;
 
 pub(super) async fn read(
+    State(web): State<Web>,
     caller: Caller,
     Segments(topic): Segments<String>,
     query: Query,
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
-    open(caller, Topic::new(topic)?, None, &query, &headers).await
+    open(web.renderings, caller, Topic::new(topic)?, None, &query, &headers).await
 }
 
 pub(super) async fn subscribe(
+    State(web): State<Web>,
     caller: Caller,
     names: Segments<(String, String)>,
     query: Query,
     headers: HeaderMap,
 ) -> Result<Response, Refusal> {
     let (topic, subscriber) = names.subscription()?;
-    open(caller, topic, Some(subscriber), &query, &headers).await
+    open(web.renderings, caller, topic, Some(subscriber), &query, &headers).await
 }
 
 async fn open(
+    renderings: Arc<Renderings>,
     caller: Caller,
     topic: Topic,
     subscriber: Option<SubscriberId>,
@@ -73,7 +78,7 @@ async fn open(
         Ok(feed) => feed,
         Err(Failure::Passing(error, id)) => {
             let mut only = if id.is_some() { retry(RESEND_MILLIS) } else { start };
-            render(&Event::try_again(&error, id.map(|id| *id)), &mut only);
+            render(Event::try_again(&error, id.map(|id| *id)).borrowed(), &mut only);
             return Ok((HEADERS, only).into_response());
         }
         Err(Failure::Final(error)) if error.kind() == ErrorKind::Killed => {
@@ -87,12 +92,10 @@ async fn open(
     // A task of its own, since the body is not polled while its client does not read.
     let task = AbortOnDropHandle::new(tokio::spawn(feed.run(queue, (), stop)));
     let chunks = stream::unfold((news, task), move |(mut news, task)| {
-        let mut chunk = std::mem::take(&mut start);
+        let (mut chunk, renderings) = (std::mem::take(&mut start), renderings.clone());
         async move {
             match timeout(heartbeat.interval, news.recv()).await {
-                Ok(next) => {
-                    next?.1.into_events().iter().for_each(|event| render(event, &mut chunk))
-                }
+                Ok(next) => next?.1.for_each_event(&renderings, |event| render(event, &mut chunk)),
                 Err(_) => heartbeat.render(&mut chunk),
             }
             Some((chunk, (news, task)))
@@ -125,17 +128,14 @@ fn wish(
 }
 
 /// JSON has no raw line breaks, so any payload is one `data` line.
-fn render(event: &Event, chunk: &mut Vec<u8>) {
-    // Writing to a vector cannot fail.
-    if event.name != Event::MESSAGE {
-        let _ = writeln!(chunk, "event: {}", event.name);
+fn render(Event { name, id, data }: Event<&str>, chunk: &mut Vec<u8>) {
+    let name = Some(name).filter(|name| *name != Event::MESSAGE);
+    for (field, value) in [("event: ", name), ("id: ", id), ("data: ", Some(data))] {
+        for part in value.iter().flat_map(|value| [field, value, "\n"]) {
+            chunk.extend_from_slice(part.as_bytes());
+        }
     }
-    if let Some(id) = &event.id {
-        let _ = writeln!(chunk, "id: {id}");
-    }
-    chunk.extend_from_slice(b"data: ");
-    let _ = serde_json::to_writer(&mut *chunk, &event.data);
-    chunk.extend_from_slice(b"\n\n");
+    chunk.push(b'\n');
 }
 
 #[derive(Clone, Copy)]
@@ -160,7 +160,7 @@ impl Heartbeat {
 
     fn render(self, chunk: &mut Vec<u8>) {
         if self.is_event {
-            render(&Event::new("heartbeat", json!({})), chunk);
+            render(Event { name: "heartbeat", id: None, data: "{}" }, chunk);
         } else {
             chunk.extend_from_slice(b": heartbeat\n\n");
         }

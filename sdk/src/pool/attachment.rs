@@ -146,7 +146,8 @@ impl Attachment {
         }
     }
 
-    pub(crate) fn end_reason(&self) -> Option<EndReason> {
+    /// Why the attachment has ended, if it has.
+    pub fn end_reason(&self) -> Option<EndReason> {
         self.registration.inbox.end.get().copied()
     }
 

@@ -25,8 +25,6 @@ use futures_util::{
 use owlpost::{EndReason, ErrorKind};
 use owlpost_protocol::{heartbeat::MISSED_BEATS, limits::MAX_FRAME_BYTES};
 use owlpost_server::{Dropped, Server, http::Refusal};
-use serde::Serialize;
-use serde_json::Value;
 use session::Session;
 use tokio::{
     sync::mpsc,
@@ -36,11 +34,12 @@ use tokio::{
 use super::{
     Web,
     caller::Caller,
-    event::{Data, News},
+    event::{Addressed, Event},
+    renderings::Renderings,
 };
 
 /// Most sockets are idle. The library's defaults would give each 256 KiB.
-const READ_BYTES: usize = 1 << 10;
+const READ_BYTES: usize = 512;
 
 /// Frames are gathered up to this size. The buffer grows only for a socket that is sent so much at once.
 const WRITE_BYTES: usize = 32 << 10;
@@ -62,7 +61,7 @@ pub(super) async fn upgrade(
             format!("this route is a WebSocket: {}", rejection.body_text()),
         )
     })?;
-    let open = web.sockets.token();
+    let (open, renderings) = (web.sockets.token(), web.renderings);
     Ok(upgrade
         .read_buffer_size(READ_BYTES)
         .write_buffer_size(WRITE_BYTES)
@@ -71,14 +70,15 @@ pub(super) async fn upgrade(
         .on_upgrade(async move |socket| {
             let peer = caller.peer.clone();
             tokio::select! {
-                () = peer.asked_to_hang_up() => {}
-                () = run(socket, caller) => {}
-            }
+            biased;
+                           () = peer.asked_to_hang_up() => {}
+                           () = run(socket, caller, &renderings) => {}
+                       }
             drop(open);
         }))
 }
 
-async fn run(socket: WebSocket, caller: Caller) {
+async fn run(socket: WebSocket, caller: Caller, renderings: &Renderings) {
     let (relay, peer) = (caller.relay.clone(), caller.peer.address());
     let (heartbeat, stall_timeout) =
         (relay.config.web_heartbeat, relay.config.server.stall_timeout);
@@ -86,7 +86,7 @@ async fn run(socket: WebSocket, caller: Caller) {
     let mut session = Session::new(caller, queue);
 
     let farewell = {
-        let mut writing = pin!(write(&mut sink, news, heartbeat).fuse());
+        let mut writing = pin!(write(&mut sink, renderings, news, heartbeat).fuse());
         let silence = stall_timeout.max(MISSED_BEATS * heartbeat);
         let farewell = tokio::select! {
             biased;
@@ -147,21 +147,11 @@ async fn read(
     }
 }
 
-#[derive(Serialize)]
-struct Frame<'a> {
-    event: &'a str,
-    #[serde(rename = "ref")]
-    reference: &'a Value,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    event_id: Option<String>,
-    #[serde(flatten)]
-    data: Data,
-}
-
 /// Returns when there is no more news, or the socket has failed.
 async fn write(
     sink: &mut SplitSink<WebSocket, Message>,
-    mut news: mpsc::Receiver<(Reference, News)>,
+    renderings: &Renderings,
+    mut news: mpsc::Receiver<Addressed<Reference>>,
     heartbeat: Duration,
 ) {
     let mut pings = interval_at(Instant::now() + heartbeat, heartbeat);
@@ -171,7 +161,7 @@ async fn write(
             biased;
             _ = pings.tick() => sink.send(Message::Ping(Default::default())).await,
             next = news.recv() => match next {
-                Some((reference, next)) => Box::pin(write_news(sink, &reference, next)).await,
+                Some(next) => Box::pin(write_news(sink, renderings, next)).await,
                 None => return,
             },
         };
@@ -183,14 +173,20 @@ async fn write(
 
 async fn write_news(
     sink: &mut SplitSink<WebSocket, Message>,
-    reference: &Value,
-    news: News,
+    renderings: &Renderings,
+    news: Addressed<Reference>,
 ) -> Result<(), axum::Error> {
-    for event in news.into_events() {
-        let mut json = Vec::with_capacity(event.data.size_hint());
-        let frame = Frame { event: event.name, reference, event_id: event.id, data: event.data };
-        serde_json::to_writer(&mut json, &frame).map_err(axum::Error::new)?;
-        sink.feed(Message::Text(json.try_into().map_err(axum::Error::new)?)).await?;
+    let (reference, mut frames) = (news.0.to_string(), Vec::new());
+    news.1.for_each_event(renderings, |event| frames.push(frame(event, &reference)));
+    for frame in frames {
+        sink.feed(Message::text(frame)).await?;
     }
     sink.flush().await
+}
+
+/// The event's own fields follow those that say what it is. Names and ids need no escaping.
+fn frame(Event { name, id, data }: Event<&str>, reference: &str) -> String {
+    let [key, id, quote] = id.map_or([""; 3], |id| [r#","event_id":""#, id, "\""]);
+    let comma = if data == "{}" { "" } else { "," };
+    [r#"{"event":""#, name, r#"","ref":"#, reference, key, id, quote, comma, &data[1..]].concat()
 }

@@ -2,21 +2,18 @@
 //!
 //! Each request follows redirects and retries by itself, so leaving in order is not enough.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use owlpost::{SubscriberId, Topic};
+use parking_lot::Mutex;
 use tokio::sync::oneshot::{self, error::TryRecvError};
-
-const MIN_SWEEP: usize = 64;
 
 /// A subscription, or without a subscriber id the end of a topic.
 pub(super) type Subject = (Topic, Option<SubscriberId>);
 
-#[derive(Default)]
-pub(super) struct Order {
-    last: HashMap<Subject, Last>,
-    sweep_at: usize,
-}
+/// The last command about each subject, until it has been answered.
+#[derive(Clone, Default)]
+pub(super) struct Order(Arc<Mutex<HashMap<Subject, Last>>>);
 
 /// Both signals are given by dropping their senders.
 struct Last {
@@ -27,25 +24,24 @@ struct Last {
 
 /// A command's place. Drop it when the command has been answered.
 pub(super) struct Place {
+    order: Order,
+    subject: Subject,
     earlier: Option<oneshot::Receiver<()>>,
     sent: Option<oneshot::Sender<()>>,
-    _answered: oneshot::Sender<()>,
+    answered: Option<oneshot::Sender<()>>,
 }
 
 impl Order {
     /// A command waits for the answer to the one before it. Those of one `run` keep their order by
     /// other means, and so wait only until the one before has been sent.
-    pub(super) fn join(&mut self, subject: Subject, run: Option<u64>) -> Place {
-        if self.last.len() >= self.sweep_at {
-            self.last.retain(|_, last| last.answered.try_recv() == Err(TryRecvError::Empty));
-            self.sweep_at = MIN_SWEEP.max(2 * self.last.len());
-        }
+    pub(super) fn join(&self, subject: Subject, run: Option<u64>) -> Place {
         let ((tell_sent, sent), (tell_answered, answered)) =
             (oneshot::channel(), oneshot::channel());
-        let before = self.last.insert(subject, Last { run, sent, answered });
+        let before = self.0.lock().insert(subject.clone(), Last { run, sent, answered });
         let earlier = before
             .map(|last| if run.is_some() && last.run == run { last.sent } else { last.answered });
-        Place { earlier, sent: Some(tell_sent), _answered: tell_answered }
+        let (sent, answered) = (Some(tell_sent), Some(tell_answered));
+        Place { order: self.clone(), subject, earlier, sent, answered }
     }
 }
 
@@ -58,5 +54,20 @@ impl Place {
         let sending = send();
         self.sent = None;
         sending
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.answered = None;
+        let mut lasts = self.order.0.lock();
+        let is_answered = |last: &mut Last| last.answered.try_recv() != Err(TryRecvError::Empty);
+        if lasts.get_mut(&self.subject).is_some_and(is_answered) {
+            lasts.remove(&self.subject);
+        }
+        if lasts.is_empty() {
+            // An idle socket keeps nothing.
+            lasts.shrink_to_fit();
+        }
     }
 }

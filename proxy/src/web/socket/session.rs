@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use futures_util::future::BoxFuture;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use owlpost::{Client, EndReason, Error, ErrorKind, Message, Request, Response, Token, Topic};
 use owlpost_protocol::{Ack, IdempotencyKey, Operation, Publish, Unsubscribe};
 use serde_json::json;
@@ -19,7 +22,7 @@ use crate::{
     relay::REQUEST_DEADLINE,
     web::{
         caller::Caller,
-        event::{Event, News},
+        event::{Addressed, Event},
         feed::{Failure, Feed, Wish},
         messages,
     },
@@ -33,7 +36,7 @@ type Stop = oneshot::Sender<Option<EndReason>>;
 
 pub(super) struct Session {
     caller: Caller,
-    queue: mpsc::Sender<(Reference, News)>,
+    queue: mpsc::Sender<Addressed<Reference>>,
     answers: JoinSet<()>,
     feeds: JoinSet<Reference>,
     stops: HashMap<Reference, Stop>,
@@ -50,7 +53,7 @@ struct Producer {
 }
 
 impl Session {
-    pub(super) fn new(caller: Caller, queue: mpsc::Sender<(Reference, News)>) -> Self {
+    pub(super) fn new(caller: Caller, queue: mpsc::Sender<Addressed<Reference>>) -> Self {
         Self {
             caller,
             queue,
@@ -83,7 +86,7 @@ impl Session {
         let queue = self.queue.clone();
         self.answers.spawn(async move {
             let event = async { answer?.await }.await.unwrap_or_else(Event::error);
-            let _ = queue.send((reference, event.into())).await;
+            let _ = queue.send(event.to(reference)).await;
         });
     }
 
@@ -192,7 +195,7 @@ impl Session {
         }
         let (stop, stopped) = oneshot::channel();
         self.stops.insert(reference.clone(), stop);
-        let (caller, queue) = (self.caller.clone(), self.queue.clone());
+        let (caller, queue, tag) = (self.caller.clone(), self.queue.clone(), reference.clone());
         let subject =
             wish.subscriber.clone().map(|subscriber| (wish.topic.clone(), Some(subscriber)));
         let place = subject.map(|subject| self.order.join(subject, None));
@@ -202,24 +205,22 @@ impl Session {
             if let Some(place) = &mut place {
                 place.in_turn(|| ()).await;
             }
-            Feed::open(caller, wish).await.map(Box::new)
-        });
-        self.feeds.spawn(async move {
-            // A statement of its own, so that the place is given up before the feed runs.
-            let opened = open.await;
+            let opened = Feed::open(caller, wish).await;
+            drop(place);
             match opened {
                 Ok(feed) => {
-                    let stop = async { stopped.await.unwrap_or(Some(EndReason::Disconnected)) };
-                    feed.run(queue, reference.clone(), stop).await;
+                    let stop = stopped.map(|stop| stop.unwrap_or(Some(EndReason::Disconnected)));
+                    Some(feed.run(queue, tag, stop))
                 }
                 Err(failure) => {
                     // The reference is free again by the time that the client hears.
                     drop(stopped);
-                    let _ = queue.send((reference.clone(), explain(failure).into())).await;
+                    let _ = queue.send(explain(failure).to(tag)).await;
+                    None
                 }
             }
-            reference
         });
+        self.feeds.spawn(open.then(OptionFuture::from).map(|_| reference));
         Ok(())
     }
 

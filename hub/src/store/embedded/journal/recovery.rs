@@ -25,7 +25,7 @@ use crate::store::{
 const MARKER: &str = "initialised";
 
 const CHUNK_BYTES: usize = 256 << 10;
-static ZEROS: [u8; CHUNK_BYTES] = [0; CHUNK_BYTES];
+pub(super) static ZEROS: [u8; CHUNK_BYTES] = [0; CHUNK_BYTES];
 
 type Logs = HashMap<LogId, LogState>;
 

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     BOOKKEEPING_RESERVE_BYTES, Commit, FOOTER_BYTES_PER_ENTRY, LogId, Shared, State,
     format::{self, COMMIT_HEADER_BYTES, Footer, SEGMENT_HEADER_BYTES, SegmentName, Slot},
-    recovery::{self, Recovered},
+    recovery::{self, Recovered, ZEROS},
 };
 use crate::store::{
     StoreError,
@@ -28,6 +28,12 @@ const MIN_GROWTH_BYTES: u64 = 256 << 10;
 
 /// A commit's buffer is reused unless a burst has grown it past this.
 const KEPT_BUFFER_BYTES: usize = 16 << 20;
+
+/// The first sync of a block that is only allocated also changes the file system's own records, which
+/// doubles its time. So after this many commits in a row of less than a block, the space ahead is
+/// written with zeros. Doing that under load would write everything twice.
+const TRICKLE_COMMITS: u32 = 64;
+const BLOCK_BYTES: usize = 4096;
 
 /// The segment that is being written.
 #[derive(Debug)]
@@ -93,6 +99,9 @@ pub(super) struct Writer {
     /// The offset at which to try to start a new segment.
     roll_at: u64,
     commit: Commit,
+    small_commits: u32,
+    /// Up to where the active segment has been written with zeros.
+    zeroed_to: u64,
     /// The log says that the disk is nearly full.
     has_warned: bool,
     directory_lock: Option<Box<dyn Any + Send + Sync>>,
@@ -124,6 +133,8 @@ impl Writer {
             config,
             active,
             commit: Commit::default(),
+            small_commits: 0,
+            zeroed_to: 0,
             has_warned: false,
             directory_lock: Some(directory_lock),
         };
@@ -164,12 +175,28 @@ impl Writer {
         if roll_request.is_some() || self.active.offset >= self.roll_at {
             self.roll()?;
         }
-        self.allocate_ahead().map(|()| true)
+        self.allocate_ahead()?;
+        self.zero_ahead().map(|()| true)
+    }
+
+    fn zero_ahead(&mut self) -> io::Result<()> {
+        let Active { file, offset, size, .. } = &self.active;
+        let start = self.zeroed_to.max(*offset);
+        let end = start + ZEROS.len() as u64;
+        let is_due = start < offset + BLOCK_BYTES as u64 && self.small_commits >= TRICKLE_COMMITS;
+        if is_due && end <= *size {
+            file.write(start, &ZEROS)?;
+            file.sync()?;
+            self.zeroed_to = end;
+        }
+        Ok(())
     }
 
     fn write_gathered(&mut self) -> io::Result<()> {
         let start = self.active.offset;
         self.active.write_commit(&mut self.commit.bytes)?;
+        let is_small = self.commit.bytes.len() < BLOCK_BYTES;
+        self.small_commits = if is_small { self.small_commits.saturating_add(1) } else { 0 };
         self.active.entries += self.commit.slots.len() as u64;
 
         let mut progressed: Vec<Arc<Notify>> = Vec::new();
@@ -272,7 +299,7 @@ impl Writer {
         }
         state.sealed.insert(self.active.name, size);
         (state.active, state.active_bytes) = ((next.name, next.file.clone()), next.offset);
-        (self.active, self.roll_at) = (next, self.config.segment_bytes);
+        (self.active, self.roll_at, self.zeroed_to) = (next, self.config.segment_bytes, 0);
         Ok(())
     }
 
