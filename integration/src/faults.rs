@@ -13,7 +13,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use owlpost::Topic;
 use owlpost_hub::store::{Entry, Log, LogStore, StoreError};
-use tokio::sync::watch;
+
+use crate::simulation::Switch;
 
 /// The switches of a log store that misbehaves on request.
 #[derive(Debug, Default)]
@@ -26,13 +27,13 @@ pub struct FaultyLogs {
     pub refused_appends: AtomicUsize,
     /// How many of the next syncs are reported to have failed, though they have not.
     pub failing_syncs: AtomicUsize,
-    is_stalled: watch::Sender<bool>,
+    is_stalled: Switch<bool>,
 }
 
 impl FaultyLogs {
     /// While stalled, nothing is reported durable.
     pub fn set_stalled(&self, is_stalled: bool) {
-        self.is_stalled.send_replace(is_stalled);
+        self.is_stalled.set(|current| *current = is_stalled);
     }
 
     pub(crate) fn wrap(self: &Arc<Self>, inner: Arc<dyn LogStore>) -> Arc<dyn LogStore> {
@@ -106,7 +107,7 @@ impl Log for Faulty<dyn Log> {
 
     async fn durable(&self, position: u64) -> Result<u64, StoreError> {
         let end = self.inner.durable(position).await?;
-        let _ = self.faults.is_stalled.subscribe().wait_for(|is_stalled| !is_stalled).await;
+        self.faults.is_stalled.until(|is_stalled| !is_stalled).await;
         inject(&self.faults.failing_syncs).map(|()| end)
     }
 

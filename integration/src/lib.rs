@@ -1,6 +1,7 @@
 //! The harness that tests, examples and benchmarks share. It panics where a product would report.
 
 mod balancer;
+pub mod campaign;
 mod deployment;
 mod faults;
 mod http;
@@ -9,6 +10,7 @@ mod process;
 mod simulation;
 mod stock;
 mod traffic;
+mod vip;
 mod wait;
 
 pub use balancer::Balancer;
@@ -20,4 +22,5 @@ pub use process::{ANY_PORT, Owlpost, Server, private_host};
 pub use simulation::{SimulatedCluster, Simulation};
 pub use stock::StockClient;
 pub use traffic::Traffic;
+pub use vip::{free_address, haproxy_config, with_addresses};
 pub use wait::{eventually, soon};

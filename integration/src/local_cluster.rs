@@ -59,6 +59,10 @@ impl LocalCluster {
         &self.zookeeper
     }
 
+    pub(crate) fn directory(&self) -> &Path {
+        self.directory.path()
+    }
+
     /// Starts a process, for the first time or again, and waits until it is ready.
     pub async fn start(&self, name: &str) {
         last_line(self.command("start").arg(name)).await;

@@ -87,7 +87,10 @@ impl Owlpost {
         let any_port = format!("{}:0", private_host());
         let args: Vec<_> =
             args.iter().map(|&arg| if arg == ANY_PORT { &any_port } else { arg }).collect();
-        let ports = port_flags.iter().flat_map(|flag| [*flag, &any_port]);
+        let ports = port_flags
+            .iter()
+            .filter(|flag| !args.contains(flag))
+            .flat_map(|flag| [*flag, &any_port]);
         let all: Vec<_> = args.iter().copied().chain(ports).collect();
         let log = Log::default();
         let (child, ready) = launch(self.command(&all), log.clone()).await;
@@ -194,7 +197,7 @@ impl Server {
     pub async fn start_again(&mut self) {
         let mut command = self.owlpost.command(&self.args);
         command.args(["--listen", self.address(), "--http-listen", self.http_address()]);
-        if self.ready.contains_key("hubs") {
+        if self.ready.contains_key("hubs") && !self.args.iter().any(|arg| arg == "--hub-listen") {
             // The ports after the first hub's may be taken, so several hubs get new ones.
             let hubs = self.hubs();
             let host = hubs[0].rsplit_once(':').expect("host:port").0;
@@ -212,10 +215,10 @@ impl Server {
         self.child.id().expect("the process is running")
     }
 
-    /// The process's peak resident memory, on Linux.
-    pub fn peak_memory_bytes(&self) -> Option<u64> {
+    /// The process's memory on Linux, by its name in `/proc`: `VmRSS` now, or `VmHWM` at its peak.
+    pub fn memory_bytes(&self, field: &str) -> Option<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()?)).ok()?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
         Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
     }
 

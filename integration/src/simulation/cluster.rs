@@ -1,6 +1,11 @@
 //! A [`Simulation`] whose hubs fail one by one, and keep their logs on simulated bookies.
 
-use std::{collections::BTreeSet, ops::Deref, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+    time::Duration,
+};
 
 use owlpost_hub::{
     Hub, HubConfig,
@@ -14,10 +19,9 @@ use owlpost_ledger::simulation::{Cluster, Fate};
 use owlpost_server::http::Readiness;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
-    Simulation,
+    Process, Simulation,
     session::{Session, Trap},
 };
 use crate::recorded_owner;
@@ -27,8 +31,7 @@ struct RunningHub {
     /// Its number among the bookies' clients.
     client: usize,
     readiness: Arc<dyn Readiness>,
-    shutdown: CancellationToken,
-    task: AbortOnDropHandle<()>,
+    process: Process,
 }
 
 /// Three hubs, three bookies and a proxy. Hubs are named by their index in [`Simulation::HUBS`].
@@ -53,11 +56,21 @@ impl Deref for SimulatedCluster {
     }
 }
 
+impl DerefMut for SimulatedCluster {
+    fn deref_mut(&mut self) -> &mut Simulation {
+        &mut self.world
+    }
+}
+
 impl SimulatedCluster {
     /// Starts everything, with each hub's settings changed by `configure`. The backstop is off, and
     /// ledgers are small.
     pub async fn start(seed: u64, configure: fn(&mut HubConfig)) -> Self {
-        let (world, bookies) = (Simulation::without_hubs(seed, configure), Cluster::new(3, seed));
+        Self::around(Simulation::without_hubs(seed, configure)).await
+    }
+
+    pub(crate) async fn around(world: Simulation) -> Self {
+        let bookies = Cluster::new(3, world.seed);
         let silenced_clients = Arc::<Mutex<BTreeSet<usize>>>::default();
         let (silenced, random) = (silenced_clients.clone(), world.random.clone());
         bookies.set_script(move |event| {
@@ -90,11 +103,10 @@ impl SimulatedCluster {
         let mut config = self.hub_config(address);
         config.backstop_interval = None;
         let joined = Hub::join(config, self.faults.wrap(logs), session.clone()).await;
-        let (joined, shutdown) = (joined.expect("the hub joins"), CancellationToken::new());
+        let (joined, port) = (joined.expect("the hub joins"), self.network.listen(address));
         let readiness = joined.readiness();
-        let task = tokio::spawn(joined.serve(self.network.listen(address), shutdown.clone()));
-        let task = AbortOnDropHandle::new(task);
-        self.hubs[hub] = Some(RunningHub { session, client, readiness, shutdown, task });
+        let process = Process::start(|shutdown| joined.serve(port, shutdown));
+        self.hubs[hub] = Some(RunningHub { session, client, readiness, process });
     }
 
     /// `kill -9`.
@@ -120,9 +132,7 @@ impl SimulatedCluster {
 
     /// SIGTERM, and the wait for the exit.
     pub async fn terminate(&mut self, hub: usize) {
-        let running = self.hubs[hub].take().expect("the hub is running");
-        running.shutdown.cancel();
-        running.task.await.expect("the hub ends well");
+        self.hubs[hub].take().expect("the hub is running").process.terminate().await;
     }
 
     /// Cuts a hub off from the metadata store, and from nothing else.

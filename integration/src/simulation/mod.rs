@@ -1,26 +1,60 @@
-//! The real hubs, proxy and SDK in one task-level world: no sockets, no files, and a clock that a
+//! The real hubs, proxies and SDK in one task-level world: no sockets, no files, and a clock that a
 //! test can pause.
 
+mod clock;
 mod cluster;
 mod network;
 mod session;
+mod switch;
 
-use std::sync::{Arc, atomic::Ordering::SeqCst};
+use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
 
+use clock::RuntimeClock;
 pub use cluster::SimulatedCluster;
-use network::{Network, RuntimeClock};
+pub(crate) use network::LinkFault;
+use network::Network;
 use owlpost::{Builder, Client, Random, SeededRandom};
 use owlpost_hub::{
     Hub, HubConfig,
     store::embedded::{EmbeddedStore, MemoryDisk, StoreConfig},
 };
 use owlpost_proxy::{Proxy, ProxyConfig};
-use tokio::{task::JoinSet, time::Instant};
-use tokio_util::sync::CancellationToken;
+pub(crate) use switch::Switch;
+use tokio::time::Instant;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::FaultyLogs;
+use crate::{FaultyLogs, soon};
 
-/// Three hubs on one store, and a proxy.
+/// A server's process. Dropping it kills it.
+struct Process {
+    shutdown: CancellationToken,
+    task: AbortOnDropHandle<()>,
+}
+
+impl Process {
+    fn start<F: Future<Output = ()> + Send + 'static>(
+        serve: impl FnOnce(CancellationToken) -> F,
+    ) -> Self {
+        let shutdown = CancellationToken::new();
+        Self { task: AbortOnDropHandle::new(tokio::spawn(serve(shutdown.clone()))), shutdown }
+    }
+
+    /// SIGTERM, and the wait for the exit.
+    async fn terminate(self) {
+        self.shutdown.cancel();
+        soon(self.task).await.expect("the server ends well");
+    }
+
+    async fn kill(self) {
+        self.task.abort();
+        let _ = self.task.await;
+    }
+}
+
+/// Three hubs on one store, and two proxies.
 pub struct Simulation {
     /// The store's disk.
     pub disk: MemoryDisk,
@@ -30,19 +64,31 @@ pub struct Simulation {
     pub store: Option<EmbeddedStore>,
     /// The source of all randomness.
     pub random: Arc<dyn Random>,
-    network: Arc<Network>,
-    clock: Arc<RuntimeClock>,
+    pub(crate) network: Arc<Network>,
+    pub(crate) store_config: StoreConfig,
+    /// Each hub that starts gets a clock that is ahead by up to this.
+    pub(crate) max_clock_skew: Duration,
+    seed: u64,
+    origin: Instant,
     configure: fn(&mut HubConfig),
-    hubs: JoinSet<()>,
-    _proxy: JoinSet<()>,
+    hubs: Vec<Process>,
+    proxies: [Option<Process>; 2],
 }
 
 impl Simulation {
-    /// The proxy's address.
-    pub const PROXY: &str = "proxy:1";
+    /// The first proxy's address.
+    pub const PROXY: &str = Self::PROXIES[0];
 
     /// The hubs' addresses.
     pub const HUBS: [&str; 3] = ["hub-a:1", "hub-b:1", "hub-c:1"];
+
+    pub(crate) const PROXIES: [&str; 2] = ["proxy-a:1", "proxy-b:1"];
+
+    /// The address of a balancer in front of the proxies.
+    pub(crate) const VIP: &str = "vip:1";
+
+    /// The host that all clients are on.
+    pub(crate) const CLIENTS: &str = "clients";
 
     /// Starts everything, with each hub's settings changed by `configure`.
     pub async fn start(seed: u64, configure: fn(&mut HubConfig)) -> Self {
@@ -51,27 +97,47 @@ impl Simulation {
         simulation
     }
 
-    fn without_hubs(seed: u64, configure: fn(&mut HubConfig)) -> Self {
-        let (network, random) = (Arc::<Network>::default(), Arc::new(SeededRandom::new(seed)));
-        let mut config = ProxyConfig::new(Self::HUBS.join(","));
-        (config.dialer, config.random, config.server.random) =
-            (network.clone(), random.clone(), random.clone());
-        let mut proxy = JoinSet::new();
-        let port = network.listen(Self::PROXY);
-        proxy.spawn(
-            Proxy::new(config).expect("valid addresses").serve(port, CancellationToken::new()),
-        );
-        Self {
+    /// Starts the proxies alone.
+    pub fn without_hubs(seed: u64, configure: fn(&mut HubConfig)) -> Self {
+        let (random, mut store_config) =
+            (Arc::new(SeededRandom::new(seed)), StoreConfig::default());
+        (store_config.segment_bytes, store_config.queue_bytes) = (256 << 10, 8 << 20);
+        store_config.random = random.clone();
+        let mut simulation = Self {
             disk: MemoryDisk::default(),
             faults: Arc::default(),
             store: None,
+            network: Network::new(random.clone()),
             random,
-            network,
-            clock: Arc::new(RuntimeClock(Instant::now())),
+            store_config,
+            max_clock_skew: Duration::ZERO,
+            seed,
+            origin: Instant::now(),
             configure,
-            hubs: JoinSet::new(),
-            _proxy: proxy,
-        }
+            hubs: Vec::new(),
+            proxies: Default::default(),
+        };
+        (0..Self::PROXIES.len()).for_each(|proxy| simulation.start_proxy(proxy));
+        simulation
+    }
+
+    pub(crate) fn start_proxy(&mut self, index: usize) {
+        let (address, mut config) = (Self::PROXIES[index], ProxyConfig::new(Self::HUBS.join(",")));
+        (config.random, config.server.random) = (self.random.clone(), self.random.clone());
+        config.dialer = self.network.host(address);
+        let (proxy, port) =
+            (Proxy::new(config).expect("valid addresses"), self.network.listen(address));
+        self.proxies[index] = Some(Process::start(|shutdown| proxy.serve(port, shutdown)));
+    }
+
+    pub(crate) fn crash_proxy(&mut self, index: usize, fault: LinkFault) {
+        // First, so that it has no last words.
+        self.network.strike(Self::PROXIES[index], fault);
+        self.proxies[index] = None;
+    }
+
+    pub(crate) async fn terminate_proxy(&mut self, index: usize) {
+        self.proxies[index].take().expect("the proxy is running").terminate().await;
     }
 
     /// Opens the store, and starts the hubs.
@@ -79,24 +145,24 @@ impl Simulation {
         let store = self.open_store().await;
         for address in Self::HUBS {
             let (config, logs) = (self.hub_config(address), self.faults.wrap(store.logs()));
-            let hub = Hub::join(config, logs, store.metadata()).await;
+            let hub = Hub::join(config, logs, store.metadata()).await.expect("the hub joins");
             let port = self.network.listen(address);
-            self.hubs.spawn(hub.expect("the hub joins").serve(port, CancellationToken::new()));
+            self.hubs.push(Process::start(|shutdown| hub.serve(port, shutdown)));
         }
         self.store = Some(store);
     }
 
     async fn open_store(&self) -> EmbeddedStore {
-        let mut config = StoreConfig::default();
-        (config.segment_bytes, config.queue_bytes) = (256 << 10, 8 << 20);
-        config.random = self.random.clone();
-        EmbeddedStore::open(Arc::new(self.disk.clone()), config).await.expect("the store opens")
+        let opened = EmbeddedStore::open(Arc::new(self.disk.clone()), self.store_config.clone());
+        opened.await.expect("the store opens")
     }
 
-    fn hub_config(&self, address: &str) -> HubConfig {
+    fn hub_config(&self, address: &'static str) -> HubConfig {
         let mut config = HubConfig::new(address);
         (config.random, config.server.random) = (self.random.clone(), self.random.clone());
-        (config.clock, config.dialer) = (self.clock.clone(), self.network.clone());
+        let skew = self.max_clock_skew / 100 * (self.random.next_u64() % 100) as u32;
+        config.clock = Arc::new(RuntimeClock { origin: self.origin, skew });
+        config.dialer = self.network.host(address);
         (self.configure)(&mut config);
         config
     }
@@ -104,16 +170,30 @@ impl Simulation {
     /// Stops the hubs' machine. The disk keeps only some of what was never synced.
     pub async fn cut_power(&mut self) {
         self.disk = self.disk.cut_power(Some(&*self.random));
-        self.hubs.shutdown().await;
+        self.kill_hubs().await;
+    }
+
+    /// `kill -9` to the process that has the hubs and the store.
+    pub(crate) async fn kill_hubs(&mut self) {
+        self.disk = self.disk.kill_process();
+        futures_util::future::join_all(self.hubs.drain(..).map(Process::kill)).await;
         self.store = None;
+    }
+
+    /// SIGTERM to that process, and the wait for the exit.
+    pub async fn terminate_hubs(&mut self) {
+        futures_util::future::join_all(self.hubs.drain(..).map(Process::terminate)).await;
+        self.store.take().expect("the store is open").close().await.expect("the store closes");
     }
 
     /// A builder for a client of `address` in this world.
     pub fn builder(&self, address: &str) -> Builder {
-        Client::builder(address).dialer(self.network.clone()).random(self.random.clone())
+        Client::builder(address)
+            .dialer(self.network.host(Self::CLIENTS))
+            .random(self.random.clone())
     }
 
-    /// A client of the proxy.
+    /// A client of the first proxy.
     pub fn client(&self) -> Client {
         self.builder(Self::PROXY).build().expect("a valid address")
     }

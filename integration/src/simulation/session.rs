@@ -7,10 +7,9 @@ use bytes::Bytes;
 use owlpost::Random;
 use owlpost_hub::store::{Metadata, StoreError, Version, Versioned, Watch};
 use parking_lot::Mutex;
-use tokio::{
-    sync::{oneshot, watch},
-    time::sleep,
-};
+use tokio::{sync::oneshot, time::sleep};
+
+use super::Switch;
 
 /// Makes one commit hang, before or after it takes effect.
 pub(super) struct Trap {
@@ -22,7 +21,8 @@ pub(super) struct Trap {
 pub(super) struct Session {
     inner: Arc<dyn Metadata>,
     random: Arc<dyn Random>,
-    is_cut: watch::Sender<bool>,
+    /// How often it has been cut or mended. It is cut while that is odd.
+    changes: Arc<Switch<u64>>,
     announcement: Mutex<Option<Bytes>>,
     pub(super) trap: Mutex<Option<Trap>>,
 }
@@ -32,7 +32,7 @@ impl Session {
         Arc::new(Self {
             inner,
             random,
-            is_cut: watch::Sender::new(false),
+            changes: Arc::default(),
             announcement: Mutex::default(),
             trap: Mutex::default(),
         })
@@ -40,17 +40,18 @@ impl Session {
 
     /// Unless it is mended within `liveness_timeout`, its hub stops being a member.
     pub(super) fn cut(self: &Arc<Self>, liveness_timeout: Duration) {
-        self.is_cut.send_replace(true);
-        let (session, mut mended) = (self.clone(), self.is_cut.subscribe());
+        self.changes.set(|changes| *changes |= 1);
+        let (session, cut) = (self.clone(), self.changes.get(|changes| *changes));
         tokio::spawn(async move {
-            if tokio::time::timeout(liveness_timeout, mended.changed()).await.is_err() {
+            let mended = session.changes.until(|changes| *changes > cut);
+            if tokio::time::timeout(liveness_timeout, mended).await.is_err() {
                 session.inner.leave().await;
             }
         });
     }
 
     pub(super) async fn mend(&self) {
-        self.is_cut.send_replace(false);
+        self.changes.set(|changes| *changes += *changes % 2);
         let announcement = self.announcement.lock().clone();
         if let Some(value) = announcement {
             self.inner.announce(value).await.expect("the store is open");
@@ -77,7 +78,7 @@ impl Session {
 impl Metadata for Session {
     fn check(&self) -> Result<(), StoreError> {
         let problem = "the hub cannot reach ZooKeeper";
-        if *self.is_cut.borrow() {
+        if self.changes.get(|changes| changes % 2 == 1) {
             return Err(StoreError::Unavailable { problem, details: "it is cut off".into() });
         }
         Ok(())
@@ -128,8 +129,12 @@ impl Metadata for Session {
     }
 
     async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError> {
-        let cut = self.is_cut.subscribe();
-        Ok(Box::new(SessionWatch { inner: self.ask(self.inner.watch(prefix)).await?, cut }))
+        let (changes, seen) = (self.changes.clone(), self.changes.get(|changes| *changes));
+        Ok(Box::new(SessionWatch {
+            inner: self.ask(self.inner.watch(prefix)).await?,
+            changes,
+            seen,
+        }))
     }
 
     async fn announce(&self, value: Bytes) -> Result<(), StoreError> {
@@ -151,7 +156,8 @@ impl Metadata for Session {
 
 struct SessionWatch {
     inner: Box<dyn Watch>,
-    cut: watch::Receiver<bool>,
+    changes: Arc<Switch<u64>>,
+    seen: u64,
 }
 
 #[async_trait]
@@ -159,7 +165,7 @@ impl Watch for SessionWatch {
     async fn next(&mut self) -> Option<String> {
         tokio::select! {
             biased;
-            _ = self.cut.changed() => None,
+            () = self.changes.until(|changes| *changes > self.seen) => None,
             key = self.inner.next() => key,
         }
     }

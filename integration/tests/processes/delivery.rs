@@ -137,7 +137,7 @@ async fn stalled_subscribers_delay_no_neighbour_and_grow_no_memory() {
     }
     // 200 MiB has gone by. This guards against a leak of that order, and measures nothing finer.
     for peak in
-        [&proxy, &standalone.server].into_iter().filter_map(|server| server.peak_memory_bytes())
+        [&proxy, &standalone.server].into_iter().filter_map(|server| server.memory_bytes("VmHWM"))
     {
         assert!(peak < 100 << 20, "a server has grown to {} MiB", peak >> 20);
     }

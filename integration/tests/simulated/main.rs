@@ -3,6 +3,7 @@
 //! `CLUSTER_SEEDS=n` runs the seeded tests of the cluster with n seeds.
 
 mod admin;
+mod campaign;
 mod cluster;
 mod embedded;
 mod procedures;

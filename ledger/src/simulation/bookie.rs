@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncWriteExt, DuplexStream},
-    sync::{mpsc, watch},
+    sync::{Notify, mpsc},
 };
 use tokio_util::codec::LengthDelimitedCodec;
 
@@ -40,7 +40,9 @@ pub(super) struct HeldLedger {
 
 #[derive(Default)]
 pub(super) struct SimulatedBookie {
-    pub(super) health: watch::Sender<Health>,
+    health: Mutex<Health>,
+    /// Not a `watch`, which wakes its tasks in a random order.
+    health_changed: Notify,
     pub(super) ledgers: Mutex<BTreeMap<LedgerId, HeldLedger>>,
 }
 
@@ -89,6 +91,25 @@ impl Request {
 }
 
 impl SimulatedBookie {
+    pub(super) fn health(&self) -> Health {
+        *self.health.lock()
+    }
+
+    pub(super) fn set_health(&self, health: Health) {
+        *self.health.lock() = health;
+        self.health_changed.notify_waiters();
+    }
+
+    async fn until(&self, health: Health) {
+        loop {
+            let changed = self.health_changed.notified();
+            if self.health() == health {
+                return;
+            }
+            changed.await;
+        }
+    }
+
     fn carry_out(&self, request: &Request) -> Vec<u8> {
         let mut ledgers = self.ledgers.lock();
         let held = ledgers.entry(request.ledger).or_default();
@@ -142,12 +163,12 @@ async fn serve(access: Arc<Access>, id: BookieId, socket: DuplexStream) {
     let (input, mut output) = tokio::io::split(socket);
     let mut frames = LengthDelimitedCodec::builder().max_frame_length(usize::MAX).new_read(input);
     let (replies, mut outbox) = mpsc::channel::<Vec<u8>>(1);
-    let health = &access.world.bookies[&id].health;
+    let bookie = &access.world.bookies[&id];
 
     let receive = async {
-        while health.subscribe().wait_for(|health| *health == Health::Up).await.is_ok()
-            && let Some(Ok(frame)) = frames.next().await
-        {
+        loop {
+            bookie.until(Health::Up).await;
+            let Some(Ok(frame)) = frames.next().await else { return };
             let request = Request::decode(frame.freeze());
             let fate = access.fate(Some(&id), request.action());
             tokio::spawn(answer(access.clone(), id.clone(), request, fate, replies.clone()));
@@ -158,10 +179,9 @@ async fn serve(access: Arc<Access>, id: BookieId, socket: DuplexStream) {
             && output.write_all(&reply).await.is_ok()
         {}
     };
-    let mut changes = health.subscribe();
     tokio::select! {
         biased;
-        _ = changes.wait_for(|health| *health == Health::Down) => {}
+        () = bookie.until(Health::Down) => {}
         () = send => {}
         () = receive => {}
     }
@@ -175,7 +195,7 @@ async fn answer(
     replies: mpsc::Sender<Vec<u8>>,
 ) {
     let bookie = &access.world.bookies[&id];
-    let carry_out = || (*bookie.health.borrow() == Health::Up).then(|| bookie.carry_out(&request));
+    let carry_out = || (bookie.health() == Health::Up).then(|| bookie.carry_out(&request));
     let reply = match fate {
         Fate::Refused => Some(request.reply(Status::IO, &[])),
         fate => fate.apply(carry_out).await.flatten(),

@@ -87,17 +87,17 @@ impl Cluster {
 
     /// Ends a bookie's connections and registration. It keeps its entries and fences.
     pub fn stop(&self, bookie: &BookieId) {
-        self.0.bookies[bookie].health.send_replace(Health::Down);
+        self.0.bookies[bookie].set_health(Health::Down);
     }
 
     /// Makes a bookie stop reading from its connections. It stays registered.
     pub fn freeze(&self, bookie: &BookieId) {
-        self.0.bookies[bookie].health.send_replace(Health::Frozen);
+        self.0.bookies[bookie].set_health(Health::Frozen);
     }
 
     /// Lets a stopped or frozen bookie go on.
     pub fn start(&self, bookie: &BookieId) {
-        self.0.bookies[bookie].health.send_replace(Health::Up);
+        self.0.bookies[bookie].set_health(Health::Up);
     }
 
     /// Cuts every client off from ZooKeeper, or ends that.

@@ -85,7 +85,7 @@ impl Catalog for Access {
 
     fn roster(&self) -> Arc<Roster> {
         let bookies = &self.world.bookies;
-        let up = bookies.iter().filter(|(_, bookie)| *bookie.health.borrow() != Health::Down);
+        let up = bookies.iter().filter(|(_, bookie)| bookie.health() != Health::Down);
         let registered = up.map(|(id, _)| {
             (id.clone(), Registration { address: id.to_string(), is_writable: true })
         });

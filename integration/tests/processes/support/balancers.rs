@@ -1,8 +1,8 @@
 //! HAProxy and nginx, on the configurations in `deploy/` with only addresses and paths changed.
 
-use std::{net::TcpListener, process::Stdio};
+use std::process::Stdio;
 
-use owlpost_integration::{Server, eventually, private_host};
+use owlpost_integration::{Server, eventually, free_address, haproxy_config, with_addresses};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
 
@@ -28,10 +28,6 @@ impl Drop for Family {
     }
 }
 
-pub(crate) fn free_address() -> String {
-    TcpListener::bind((private_host(), 0)).unwrap().local_addr().unwrap().to_string()
-}
-
 pub(crate) struct Vip {
     pub(crate) door: Door,
     /// After a reload, the older ones still serve the connections that they have.
@@ -43,12 +39,8 @@ impl Vip {
     /// The proxies must have `--proxy-protocol`.
     pub(crate) async fn haproxy(proxies: &[Server; 2], adjust: fn(String) -> String) -> Self {
         let mut vip = Self::new();
-        let mut config = include_str!("../../../../deploy/haproxy.cfg").to_owned();
-        for proxy in proxies {
-            let port = proxy.http_address().rsplit(':').next().unwrap();
-            config = config.replacen("port 9080", &format!("port {port}"), 1);
-        }
-        vip.files.write("haproxy.cfg", adjust(vip.with_addresses(&config, proxies)));
+        let config = haproxy_config(&vip.door.native, &vip.door.web.address, proxies);
+        vip.files.write("haproxy.cfg", adjust(config));
         vip.reload().await;
         vip
     }
@@ -71,7 +63,8 @@ impl Vip {
 
     pub(crate) async fn nginx(proxies: &[Server; 2]) -> Self {
         let mut vip = Self::new();
-        let config = vip.with_addresses(include_str!("../../../../deploy/nginx.conf"), proxies);
+        let config = include_str!("../../../../deploy/nginx.conf");
+        let config = with_addresses(config, &vip.door.native, &vip.door.web.address, proxies);
         let local = |config: String, folder| config.replace(folder, &vip.files.path(""));
         let file = vip.files.write(
             "nginx.conf",
@@ -93,14 +86,6 @@ impl Vip {
             generations: Vec::new(),
             files: Files::new(),
         }
-    }
-
-    fn with_addresses(&self, config: &str, [first, second]: &[Server; 2]) -> String {
-        let doors = [(1, self.door.clone()), (11, Door::of(first)), (12, Door::of(second))];
-        doors.iter().fold(config.into(), |config, (host, door)| {
-            let config = config.replace(&format!("192.0.2.{host}:9099"), &door.native);
-            config.replace(&format!("192.0.2.{host}:9080"), &door.web.address)
-        })
     }
 
     pub(crate) async fn until_ready(&self) {

@@ -24,13 +24,14 @@ struct State {
     lock: Weak<()>,
     capacity: Option<u64>,
     changes_left: Option<u64>,
+    fails_next_sync: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Inode {
     current: Content,
     synced: Content,
-    /// Before this offset, `current` and `synced` are the same.
+    /// Before this offset, nothing waits to be synced.
     first_unsynced: usize,
 }
 
@@ -64,6 +65,26 @@ impl MemoryDisk {
     /// Lets `changes` more writes, syncs and other changes succeed, and fails all that follow.
     pub fn fail_after(&self, changes: u64) {
         self.0.lock().changes_left = Some(changes);
+    }
+
+    /// Fails the next sync of a file, as Linux does: what it should have written can still be read, and
+    /// no later sync writes it.
+    pub fn fail_next_sync(&self) {
+        self.0.lock().fails_next_sync = true;
+    }
+
+    /// Stops this disk, and returns it as the next process finds it: with nothing lost, and nothing
+    /// synced that was not.
+    pub fn kill_process(&self) -> Self {
+        let mut state = self.0.lock();
+        state.changes_left = Some(0);
+        Self(Arc::new(Mutex::new(State {
+            files: state.files.clone(),
+            names: state.names.clone(),
+            synced_names: state.synced_names.clone(),
+            capacity: state.capacity,
+            ..State::default()
+        })))
     }
 
     /// Stops this disk, and returns it as it is when the power comes back. Of what was never
@@ -208,8 +229,13 @@ impl DiskFile for MemoryFile {
     }
 
     fn sync(&self) -> io::Result<()> {
-        let Inode { current, synced, first_unsynced } = &mut self.disk.change()?.files[self.inode];
-        synced.bytes.truncate(*first_unsynced);
+        let State { files, fails_next_sync, .. } = &mut *self.disk.change()?;
+        let Inode { current, synced, first_unsynced } = &mut files[self.inode];
+        if std::mem::take(fails_next_sync) {
+            *first_unsynced = current.bytes.len();
+            return Err(io::Error::other("an injected failure to sync"));
+        }
+        synced.bytes.resize(*first_unsynced, 0);
         synced.bytes.extend_from_slice(&current.bytes[*first_unsynced..]);
         (synced.size, *first_unsynced) = (current.size, current.bytes.len());
         Ok(())

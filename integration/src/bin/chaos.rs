@@ -1,0 +1,99 @@
+//! Faults on real processes: see `integration/chaos --help`.
+
+use std::{
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use clap::Parser;
+use owlpost_integration::{
+    Owlpost,
+    campaign::{Chaos, Gauge},
+};
+
+/// For how long faults begin in one round.
+const ROUND: Duration = Duration::from_secs(45);
+
+/// With fewer readings from the veterans, warming up would pass for a leak.
+const MIN_READINGS: usize = 8;
+
+/// Runs publishers and subscribers through HAProxy while proxies, hubs and storage are killed, frozen,
+/// cut off and drained, and checks everything that they were told
+#[derive(Parser)]
+#[command(name = "integration/chaos")]
+struct Args {
+    /// For how long. The round that is under way is then finished
+    #[arg(long, default_value_t = 60)]
+    seconds: u64,
+    /// Chooses the faults. Their timing is the machine's, so a run cannot be repeated exactly
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Use ZooKeeper and three bookies, and not the embedded store
+    #[arg(long)]
+    cluster: bool,
+    /// Where a failed round's history and the servers' logs go
+    #[arg(long, default_value = "target/chaos")]
+    evidence: PathBuf,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> std::io::Result<ExitCode> {
+    let args = Args::parse();
+    // Dropping the run ends its processes.
+    tokio::select! {
+        verdict = run(&args) => verdict,
+        _ = tokio::signal::ctrl_c() => Ok(ExitCode::from(130)),
+    }
+}
+
+async fn run(args: &Args) -> std::io::Result<ExitCode> {
+    let owlpost = Owlpost::new(std::env::current_exe()?.with_file_name("owlpost-under-test"), &[]);
+    let mut chaos = Chaos::start(&owlpost, args.seed, args.cluster).await;
+    let (start, total) = (Instant::now(), Duration::from_secs(args.seconds));
+    let (mut faults, mut receipts, mut violations, mut readings) = (0, 0, 0, Vec::new());
+    while violations == 0 && start.elapsed() < total {
+        let is_second_half = start.elapsed() >= total / 2;
+        if is_second_half {
+            chaos.spare_veterans();
+        }
+        let round = chaos.round(ROUND.min(total.saturating_sub(start.elapsed()))).await;
+        (faults, receipts) = (faults + round.faults, receipts + round.receipts());
+        violations += round.violations.len();
+
+        let gauges = chaos.gauges();
+        let shown: String = gauges.iter().map(|it| format!(", {} {}", it.value, it.name)).collect();
+        println!("{} s: {faults} faults, {receipts} receipts{shown}", start.elapsed().as_secs());
+        readings.extend(is_second_half.then_some(gauges));
+        if violations > 0 {
+            std::fs::create_dir_all(&args.evidence)?;
+            std::fs::write(args.evidence.join("history.txt"), round.transcript())?;
+            std::fs::write(args.evidence.join("servers.log"), chaos.logs())?;
+            println!("{round}The history and the logs are in {}.", args.evidence.display());
+        }
+    }
+    violations += count_leaks(&readings);
+    println!("faults={faults} receipts={receipts} violations={violations}");
+    Ok(if violations == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Compares each gauge's peaks in the earlier and the later half of `readings`.
+fn count_leaks(readings: &[Vec<Gauge>]) -> usize {
+    if readings.len() < MIN_READINGS {
+        println!("The run is too short to tell whether memory, descriptors and disk stay flat.");
+        return 0;
+    }
+    let halves: [_; 2] = readings.split_at(readings.len() / 2).into();
+    let is_leak = |(index, gauge): &(usize, &Gauge)| {
+        let [earlier, later] =
+            halves.map(|half| half.iter().map(|all| all[*index].value).max().unwrap_or(0));
+        let has_grown = later > earlier + gauge.play;
+        let verdict = if has_grown { "violation, it grows" } else { "flat" };
+        println!(
+            "{}: at most {earlier} in the third quarter and {later} in the last: {verdict}",
+            gauge.name
+        );
+        has_grown
+    };
+    readings[0].iter().enumerate().filter(is_leak).count()
+}

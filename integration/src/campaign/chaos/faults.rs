@@ -1,0 +1,131 @@
+//! What is done to real processes.
+
+use std::{sync::Arc, time::Duration};
+
+use owlpost::Client;
+
+use super::{Chaos, hub_addresses};
+use crate::{
+    LocalCluster, Server,
+    campaign::{
+        Clients, Dice,
+        operator::Order,
+        torment::{Part, Victim},
+    },
+};
+
+const STORAGE: [&str; 4] = ["zookeeper", "bookie-1", "bookie-2", "bookie-3"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::campaign) enum Signal {
+    Kill,
+    Terminate,
+    Freeze,
+}
+
+#[derive(Debug)]
+pub(in crate::campaign) enum Fault {
+    Proxy(usize, Signal),
+    Hub(usize, Signal),
+    StorageKilled(&'static str),
+    StorageFrozen(&'static str),
+    BalancerKilled,
+    /// The clients' present connections carry nothing, and then deliver it all late.
+    Blackhole,
+    /// Their requests get through, and their replies are lost.
+    RepliesLost,
+    Operator(Order),
+}
+
+impl Signal {
+    async fn send(self, server: &mut Server) {
+        match self {
+            Self::Kill => server.kill().await,
+            Self::Terminate => assert!(server.terminate().await.success(), "a shutdown has failed"),
+            Self::Freeze => server.freeze(),
+        }
+    }
+
+    async fn undo(self, server: &mut Server) {
+        if self == Self::Freeze { server.thaw() } else { server.start_again().await }
+    }
+}
+
+impl Chaos {
+    fn storage(&self) -> &LocalCluster {
+        self.cluster.as_ref().expect("only a cluster has such faults")
+    }
+}
+
+impl Victim for Chaos {
+    type Fault = Fault;
+
+    const REST: Duration = Duration::from_millis(500);
+
+    fn clients(&self) -> Clients {
+        let address = self.relay.address().to_owned();
+        Arc::new(move || Client::builder(&address))
+    }
+
+    fn choose(&self, topics: &[String], dice: &mut Dice) -> Fault {
+        let (proxy, hub) = (dice.usize(..self.proxies.len()), dice.usize(..self.hubs.len()));
+        let any = dice.pick(&[Signal::Kill, Signal::Kill, Signal::Terminate, Signal::Freeze]);
+        let signal = |index| if index == 0 && self.spares_veterans { Signal::Freeze } else { any };
+        match dice.usize(..if self.cluster.is_some() { 15 } else { 12 }) {
+            0..3 => Fault::Proxy(proxy, signal(proxy)),
+            3..7 => Fault::Hub(hub, signal(hub)),
+            7 => Fault::Blackhole,
+            8 => Fault::RepliesLost,
+            9 => Fault::BalancerKilled,
+            10..12 => Fault::Operator(Order::choose(&hub_addresses(&self.hubs), topics, dice)),
+            12 => Fault::StorageKilled(dice.pick(&STORAGE)),
+            _ => Fault::StorageFrozen(dice.pick(&STORAGE)),
+        }
+    }
+
+    fn part(fault: &Fault) -> Option<Part> {
+        match *fault {
+            Fault::Proxy(index, _) => Some(("proxy", index)),
+            Fault::Hub(index, _) => Some(("hub", index)),
+            Fault::StorageKilled(name) | Fault::StorageFrozen(name) => Some((name, 0)),
+            Fault::BalancerKilled => Some(("balancer", 0)),
+            Fault::Blackhole | Fault::RepliesLost => Some(("relay", 0)),
+            Fault::Operator(_) => None,
+        }
+    }
+
+    /// A bookie or a hub cannot start without ZooKeeper.
+    fn is_mended_first(fault: &Fault) -> bool {
+        matches!(fault, Fault::StorageKilled("zookeeper") | Fault::StorageFrozen("zookeeper"))
+    }
+
+    async fn inflict(&mut self, fault: &Fault, _: &mut Dice) {
+        match *fault {
+            Fault::Proxy(index, signal) => signal.send(&mut self.proxies[index]).await,
+            Fault::Hub(index, signal) => signal.send(&mut self.hubs[index]).await,
+            Fault::StorageKilled(name) => self.storage().kill(name).await,
+            Fault::StorageFrozen(name) => self.storage().freeze(name),
+            Fault::BalancerKilled => self.haproxy.kill().await,
+            Fault::Blackhole => self.relay.blackhole(),
+            Fault::RepliesLost => self.relay.hold_replies(),
+            Fault::Operator(ref order) => order.give(&self.operator()).await,
+        }
+    }
+
+    async fn mend(&mut self, fault: &Fault) {
+        match *fault {
+            Fault::Proxy(index, signal) => signal.undo(&mut self.proxies[index]).await,
+            Fault::Hub(index, signal) => signal.undo(&mut self.hubs[index]).await,
+            Fault::StorageKilled(name) | Fault::StorageFrozen(name) => {
+                if matches!(fault, Fault::StorageFrozen(_)) {
+                    self.storage().thaw(name);
+                }
+                self.storage().start(name).await;
+            }
+            Fault::BalancerKilled => self.haproxy.start_again(),
+            Fault::Blackhole => self.relay.release(),
+            Fault::RepliesLost => self.relay.cut(),
+            Fault::Operator(ref order) => order.withdraw(&self.operator()).await,
+        }
+    }
+}

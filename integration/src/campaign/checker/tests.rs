@@ -1,0 +1,150 @@
+use std::time::{Duration, SystemTime};
+
+use owlpost::{AttachmentNumber, MessageId, Outcome};
+
+use super::{Event::*, *};
+
+const AUDITOR: Holder = 100;
+const SUBSCRIBER: Role = Role::Subscriber("s");
+
+fn tag(nth: u32) -> Tag {
+    Tag { producer: 0, nth }
+}
+
+fn number(epoch: u64, counter: u64) -> AttachmentNumber {
+    AttachmentNumber::new(epoch, counter)
+}
+
+fn stored(id: MessageId, nth: u32) -> Stored {
+    Stored { id, tag: Some(tag(nth)), time: SystemTime::UNIX_EPOCH }
+}
+
+/// The rules that `events` break, if the auditor then finds `log`.
+fn broken(events: &[Event], log: &[Stored]) -> Vec<Rule> {
+    let audit = log.iter().map(|stored| Received(AUDITOR, number(1, 0), *stored));
+    let events = events.iter().cloned().chain([Asked(AUDITOR, Role::Auditor)]).chain(audit);
+    let history: Vec<_> = events.map(|event| Entry { time: Duration::ZERO, event }).collect();
+    let mut rules: Vec<_> = check(&history).iter().map(|violation| violation.rule).collect();
+    rules.dedup();
+    rules
+}
+
+/// Of a producer's two messages, the second is confirmed as `id`.
+fn broken_by_log(first: Event, id: MessageId, log: &[(MessageId, u32)]) -> Vec<Rule> {
+    let log: Vec<_> = log.iter().map(|&(id, nth)| stored(id, nth)).collect();
+    broken(&[Healed, Sent(tag(1)), Sent(tag(2)), first, Confirmed(tag(2), id)], &log)
+}
+
+/// `events` follow two confirmed messages, which holder 1 has got as attachment 1.1.
+fn broken_by_holders(events: &[Event]) -> Vec<Rule> {
+    let (log, first) = ([stored(1, 1), stored(2, 2)], number(1, 1));
+    let mut all = vec![Healed, Asked(1, SUBSCRIBER), Attached(1, first, 1)];
+    for (stored, nth) in log.iter().zip(1..) {
+        all.extend([Sent(tag(nth)), Confirmed(tag(nth), stored.id), Received(1, first, *stored)]);
+    }
+    broken(&[&all, events].concat(), &log)
+}
+
+fn attach(holder: Holder, number: AttachmentNumber, start: MessageId) -> Vec<Event> {
+    vec![Asked(holder, SUBSCRIBER), Attached(holder, number, start)]
+}
+
+#[test]
+fn a_message_of_unknown_outcome_may_or_may_not_be_stored() {
+    let unknown = || Failed(tag(1), Outcome::Unknown);
+    assert_eq!(broken_by_log(unknown(), 2, &[(1, 1), (2, 2)]), []);
+    assert_eq!(broken_by_log(unknown(), 1, &[(1, 2)]), []);
+}
+
+#[test]
+fn each_fault_of_the_log_is_named() {
+    let (confirmed, unknown) = (|| Confirmed(tag(1), 1), || Failed(tag(1), Outcome::Unknown));
+    assert_eq!(broken_by_log(confirmed(), 1, &[(1, 2)]), [Rule::Lost]);
+    assert_eq!(broken_by_log(confirmed(), 3, &[(1, 1), (2, 1), (3, 2)]), [Rule::Duplicated]);
+    assert_eq!(broken_by_log(unknown(), 1, &[(1, 2), (2, 1)]), [Rule::Reordered]);
+    assert_eq!(broken_by_log(unknown(), 2, &[(1, 9), (2, 2)]), [Rule::Phantom]);
+    let refused = Failed(tag(1), Outcome::NotStored);
+    assert_eq!(broken_by_log(refused, 2, &[(1, 1), (2, 2)]), [Rule::Phantom]);
+    assert_eq!(broken_by_log(confirmed(), 3, &[(1, 1), (3, 2)]), [Rule::Gap]);
+}
+
+#[test]
+fn a_stream_is_unbroken_and_agrees_with_the_log() {
+    let second = number(1, 2);
+    let got = |stored| {
+        broken_by_holders(&[attach(2, second, 1), vec![Received(2, second, stored)]].concat())
+    };
+    assert_eq!(got(stored(1, 1)), []);
+    assert_eq!(got(stored(1, 2)), [Rule::Disagreement]);
+    assert_eq!(got(stored(2, 2)), [Rule::Gap]);
+
+    let late = Stored { time: SystemTime::UNIX_EPOCH + Duration::from_secs(1), ..stored(1, 1) };
+    let events = [Healed, Sent(tag(1)), Sent(tag(2)), Confirmed(tag(2), 2)];
+    assert_eq!(broken(&events, &[late, stored(2, 2)]), [Rule::Gap]);
+}
+
+#[test]
+fn only_an_ack_that_counts_lets_messages_be_passed_over() {
+    let (ack, rival) = (vec![Acked(1, number(1, 1), 2)], attach(2, number(1, 2), 1));
+    let then = |events: &[&[Event]], next| {
+        broken_by_holders(&[events.concat(), attach(3, next, 3)].concat())
+    };
+    assert_eq!(then(&[], number(1, 3)), [Rule::Skipped]);
+    assert_eq!(then(&[&ack, &rival], number(1, 3)), []);
+    assert_eq!(then(&[&rival, &ack], number(1, 3)), [Rule::Skipped]);
+    // The next owner knows of the rival for certain only once that has flushed.
+    assert_eq!(then(&[&rival, &ack], number(2, 1)), []);
+    assert_eq!(
+        then(&[&rival, &[Flushed(2, number(1, 2), 0)], &ack], number(2, 1)),
+        [Rule::Skipped]
+    );
+}
+
+#[test]
+fn only_a_flushed_ack_has_to_survive() {
+    let (ack, flush) = (vec![Acked(1, number(1, 1), 2)], vec![Flushed(1, number(1, 1), 2)]);
+    let again = attach(2, number(2, 1), 2);
+    assert_eq!(broken_by_holders(&[&*ack, &again].concat()), []);
+    assert_eq!(broken_by_holders(&[ack, flush, again].concat()), [Rule::AckLost]);
+}
+
+#[test]
+fn a_displaced_holder_gets_only_what_was_published_before() {
+    let (old, publish) = (number(1, 1), vec![Sent(tag(1)), Confirmed(tag(1), 1)]);
+    let (takeover, delivery) = (attach(2, number(1, 2), 1), [Received(1, old, stored(1, 1))]);
+    let with = |a: &[Event], b| {
+        broken(&[&[Healed][..], &attach(1, old, 1), a, b, &delivery].concat(), &[stored(1, 1)])
+    };
+    assert_eq!(with(&publish, &takeover), []);
+    assert_eq!(with(&takeover, &publish), [Rule::DisplacedDelivery]);
+}
+
+#[test]
+fn a_request_that_was_given_up_kills_no_later_holder() {
+    let (ask, victim) = ([Asked(2, SUBSCRIBER)], attach(3, number(1, 2), 1));
+    let kill =
+        |events: &[&[Event]]| broken_by_holders(&[events.concat(), vec![Killed(3)]].concat());
+    assert_eq!(kill(&[&ask, &victim, &[GaveUp(2)]]), []);
+    assert_eq!(kill(&[&ask, &[GaveUp(2)], &victim]), [Rule::LateTakeover]);
+    // The victim has attached at a deposed owner.
+    assert_eq!(kill(&[&ask, &[Presented(2, number(2, 0)), GaveUp(2)], &victim]), []);
+}
+
+#[test]
+fn an_administrator_is_never_killed() {
+    let events =
+        [Asked(2, Role::Admin("s")), Attached(2, number(1, 2), 1), Asked(3, SUBSCRIBER), Killed(2)];
+    assert_eq!(broken_by_holders(&events), [Rule::AdminKilled]);
+}
+
+#[test]
+fn everyone_gets_going_again() {
+    assert_eq!(broken_by_holders(&[]), []);
+    assert_eq!(broken_by_holders(&[Asked(2, Role::Reader)]), [Rule::Stuck]);
+    assert_eq!(broken_by_holders(&[Broke(1, "deleted".into())]), [Rule::Stuck]);
+    assert_eq!(
+        broken(&[Sent(tag(1)), Healed, Confirmed(tag(1), 1)], &[stored(1, 1)]),
+        [Rule::Stuck]
+    );
+    assert_eq!(broken(&[Healed], &[]), [Rule::Stuck]);
+}

@@ -1,0 +1,119 @@
+//! The clients of one topic. They judge nothing, and record everything.
+
+mod holding;
+mod producing;
+mod reading;
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use owlpost::{Builder, Delivery, MessageId};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Dice,
+    history::{Entry, Event, Holder, Recorder, Role, Stored, Tag},
+};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// How long each stage of finishing may take before it counts as stuck. The longest timeout that a
+/// fault can leave running is 30 s.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Makes builders of clients that dial the balancer.
+pub(super) type Clients = Arc<dyn Fn() -> Builder + Send + Sync>;
+
+/// What a topic's clients share.
+struct Stage {
+    clients: Clients,
+    topic: String,
+    history: Recorder,
+    holders: AtomicU32,
+    healed: CancellationToken,
+    /// The last message, once nothing more is published.
+    end: OnceLock<MessageId>,
+}
+
+impl Stage {
+    fn record(&self, event: Event) {
+        self.history.record(event);
+    }
+
+    fn client(&self, dice: &mut Dice) -> Builder {
+        let (deadline, heartbeat) =
+            (dice.pick(&[1, 5, 30]) * SECOND, dice.pick(&[1, 8]) * SECOND / 4);
+        (self.clients)().deadline(deadline).heartbeat(heartbeat)
+    }
+
+    fn ask(&self, role: Role) -> Holder {
+        let holder = self.holders.fetch_add(1, Relaxed);
+        self.record(Event::Asked(holder, role));
+        holder
+    }
+
+    fn receive(&self, holder: Holder, delivery: &Delivery) {
+        let (id, tag, time) = (delivery.id(), Tag::of(delivery.payload()), delivery.time());
+        self.record(Event::Received(holder, delivery.fence(), Stored { id, tag, time }));
+    }
+
+    /// Returns once `reached` is the last message.
+    async fn until_end(&self, reached: impl Fn() -> MessageId) {
+        self.healed.cancelled().await;
+        while self.end.get().is_none_or(|end| reached() < *end) {
+            tokio::time::sleep(SECOND / 20).await;
+        }
+    }
+}
+
+pub(super) struct Workload {
+    stage: Arc<Stage>,
+    /// Each returns its last receipt.
+    producers: JoinSet<MessageId>,
+    followers: JoinSet<()>,
+}
+
+impl Workload {
+    pub(super) fn start(
+        clients: Clients,
+        topic: String,
+        pace: Duration,
+        start: Instant,
+        mut dice: Dice,
+    ) -> Self {
+        let (history, (holders, healed, end)) = (Recorder::new(start), Default::default());
+        let stage = Arc::new(Stage { clients, topic, history, holders, healed, end });
+        let (mut producers, mut followers) = (JoinSet::new(), JoinSet::new());
+        producers.spawn(producing::pipeline(stage.clone(), 0, pace, dice.fork()));
+        producers.spawn(producing::pipeline(stage.clone(), 1, pace, dice.fork()));
+        producers.spawn(producing::use_keys(stage.clone(), 2, pace, dice.fork()));
+        followers.spawn(reading::follow(stage.clone(), Role::Reader));
+        followers.spawn(holding::stay(stage.clone(), dice.fork()));
+        followers.spawn(holding::contend(stage.clone(), dice.fork()));
+        followers.spawn(holding::inspect(stage.clone(), dice.fork()));
+        Self { stage, producers, followers }
+    }
+
+    /// Call it once the faults are over. It lets every client catch up, and reads the log once more.
+    pub(super) async fn finish(self) -> Vec<Entry> {
+        let Self { stage, producers, followers } = self;
+        stage.record(Event::Healed);
+        stage.healed.cancel();
+        // The checker finds out from the history what a timeout has cut short.
+        let receipts = timeout(PATIENCE, producers.join_all()).await.unwrap_or_default();
+        let end = timeout(PATIENCE, reading::last_id(&stage)).await.unwrap_or_default();
+        stage.end.get_or_init(|| receipts.into_iter().fold(end, MessageId::max));
+        let _ = timeout(PATIENCE, followers.join_all()).await;
+        let _ = timeout(PATIENCE, reading::follow(stage.clone(), Role::Auditor)).await;
+        stage.history.take()
+    }
+}
