@@ -8,7 +8,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches, error::ContextKind};
+use clap::{
+    Arg, ArgAction, ArgMatches, Command, CommandFactory, FromArgMatches, error::ContextKind,
+};
 use toml::{Table, Value};
 
 use crate::{args::Args, process};
@@ -27,6 +29,10 @@ pub(crate) fn parse() -> Result<Args> {
             .and_then(|file| with_file(command, &names, &file))
             .with_context(|| format!("in {}", path.display()))?;
     }
+    if let Some((name, _)) = lenient.subcommand().filter(|(_, given)| prefers_token(given)) {
+        let ignored = |arg: Arg| arg.env(None).default_value(None);
+        command = command.mut_subcommand(name, |client| client.mut_arg("token_file", ignored));
+    }
     let matches = command.clone().try_get_matches().unwrap_or_else(|error| {
         if let Some(variable) = variable_behind(&error, &command) {
             process::tell(format_args!("owlpost: note that {} is set", variable.display()));
@@ -34,6 +40,13 @@ pub(crate) fn parse() -> Result<Args> {
         error.exit()
     });
     Ok(Args::from_arg_matches(&matches)?)
+}
+
+/// Whether `--token` has been given more directly than `--token-file`, which otherwise wins.
+fn prefers_token(given: &ArgMatches) -> bool {
+    let token = given.try_get_one::<String>("token").ok().flatten();
+    token.is_some_and(|token| !token.is_empty())
+        && given.value_source("token") > given.value_source("token_file")
 }
 
 /// The variable of the flag that `error` is about, if it is set. clap names only the flag.
@@ -65,6 +78,10 @@ fn with_variables(command: Command) -> Command {
 fn read_file(path: &Path) -> Result<Table> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    parse_file(bytes)
+}
+
+pub(crate) fn parse_file(bytes: Vec<u8>) -> Result<Table> {
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "the file is larger than 1 MiB");
     let text =
         String::from_utf8(bytes).map_err(|_| anyhow!("the file is not UTF-8; save it as that"))?;
@@ -73,7 +90,7 @@ fn read_file(path: &Path) -> Result<Table> {
 
 /// Makes the file's values the defaults of the command that `names` lead to. A key at the top applies to each
 /// command that has that flag, and one in a command's table overrides it there.
-fn with_file(mut command: Command, names: &[&str], file: &Table) -> Result<Command> {
+pub(crate) fn with_file(mut command: Command, names: &[&str], file: &Table) -> Result<Command> {
     let (tables, top): (Vec<_>, Vec<_>) = file.iter().partition(|(_, value)| value.is_table());
     let mut settings = Vec::new();
     for (key, value) in top {

@@ -1,8 +1,11 @@
 //! The `owlpost` command: its configuration, and the wiring of hubs, proxies and clients.
 
+mod advertise;
 mod args;
 mod commands;
 mod config;
+#[doc(hidden)]
+pub mod fuzz;
 mod in_process;
 mod lines;
 #[doc(hidden)]
@@ -42,6 +45,7 @@ fn run(args: Args) -> anyhow::Result<()> {
             Command::Pub(args) => commands::publish::run(args).await,
             Command::Sub(args) => commands::subscribe::run(args).await,
             Command::Token(args) => commands::token::run(args),
+            Command::Completions { shell } => commands::completions::run(shell),
         }
     });
     // A read of standard input, or a write to a full pipe, may never return.

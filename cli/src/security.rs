@@ -38,11 +38,15 @@ impl Security {
         let (gate, tls) = (gate(args)?, server_tls(args)?);
         if let Some(path) = args.anonymous_token_file.clone() {
             let start = |token: Token| {
-                gate.authenticate(Some(&token))?;
                 gate.set_anonymous_token(token);
                 Ok(gate.clone())
             };
-            let (paths, load) = (vec![path.clone()], move || secrets::read_token(&path));
+            let (paths, judge) = (vec![path.clone()], gate.clone());
+            let load = move || {
+                let token = secrets::read_token(&path)?;
+                judge.authenticate(Some(&token))?;
+                Ok(token)
+            };
             load_and_follow("anonymous token", paths, load, start, Gate::set_anonymous_token)
                 .context("--anonymous-token-file")?;
         }

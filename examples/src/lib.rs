@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | `publish_subscribe` | connecting, publishing and subscribing | `owlpost standalone` |
 //! | `custom_layer` | a tower layer of your own in the client's stack | `owlpost standalone` |
+//! | `notifications` | a web service with a topic for each user, whose devices come and go | `owlpost standalone` |
 //! | `takeover` | a subscription taken over from a blackholed channel | nothing |
 //!
 //! `browser/` is a web page that subscribes over an event stream or a WebSocket.

@@ -41,7 +41,7 @@ pub struct HubConfig {
     /// For how long after a producer's last message its repeats are recognised.
     pub producer_lifetime: Duration,
     /// For how long after its message an idempotency key is recognised.
-    pub key_window: Duration,
+    pub idempotency_window: Duration,
     /// A topic with no attachment and no request for this long is unloaded, within as long again.
     pub idle_timeout: Duration,
     /// How often every ownership record is looked at, in case a notice was missed. Nothing relies
@@ -52,11 +52,11 @@ pub struct HubConfig {
     /// How many topics it may own.
     pub max_topics: usize,
     /// How many subscriptions one topic may have.
-    pub max_subscriptions: usize,
+    pub max_subscriptions_per_topic: usize,
     /// How many producers one topic may remember.
     pub max_producers: usize,
     /// How many idempotency keys one topic may remember.
-    pub max_keys: usize,
+    pub max_idempotency_keys: usize,
     /// The source of message times.
     pub clock: Arc<dyn Clock>,
     /// How it reaches the hubs, itself included, for procedures and listings.
@@ -74,15 +74,15 @@ impl HubConfig {
             server: ServerConfig::default(),
             cache_bytes: 64 << 20,
             producer_lifetime: Duration::from_secs(300),
-            key_window: Duration::from_secs(600),
+            idempotency_window: Duration::from_secs(600),
             idle_timeout: Duration::from_secs(600),
             backstop_interval: Some(Duration::from_secs(60)),
             retention: RetentionConfig::default(),
             dialer: Arc::new(TcpDialer),
             max_topics: 250_000,
-            max_subscriptions: 100_000,
+            max_subscriptions_per_topic: 100_000,
             max_producers: 100_000,
-            max_keys: 500_000,
+            max_idempotency_keys: 500_000,
             clock: Arc::new(SystemClock),
             random: Arc::new(OsRandom),
         }

@@ -35,12 +35,14 @@ impl Hub {
     }
 
     /// Tells whether the hub can take topics: it reaches its store, and is not shutting down.
+    #[doc(hidden)]
     pub fn readiness(&self) -> Arc<dyn http::Readiness> {
         self.ownership.clone()
     }
 
     /// A future that tells the other hubs how this one is at the time that it is awaited. A hub that
     /// joined before its store was reached is otherwise given no topics until its next report.
+    #[doc(hidden)]
     pub fn announcement(&self) -> impl Future<Output = ()> + Send + use<> {
         let ownership = self.ownership.clone();
         // Should it fail, the regular report tries again.

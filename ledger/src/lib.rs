@@ -35,6 +35,7 @@ mod quorums;
 mod read;
 mod recover;
 #[cfg(feature = "simulation")]
+#[doc(hidden)]
 pub mod simulation;
 mod write;
 

@@ -132,6 +132,7 @@ impl Preferences {
     ///
     /// # Errors
     /// [`ErrorKind::TooLarge`] if the options would exceed their limit of 16 KiB.
+    #[doc(hidden)]
     pub fn merged(&self, newer: &Self) -> Result<Self, Error> {
         let mut options = self.options.clone();
         options.extend(newer.options.clone());

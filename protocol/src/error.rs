@@ -63,6 +63,10 @@ pub enum ErrorKind {
     Protocol,
     /// The client has been closed.
     Closed,
+    /// An earlier message has failed, and the publisher was set to stop on a failure.
+    Stopped,
+    /// An admin task was refused, rolled back or bypassed.
+    ProcedureFailed,
     /// An application's own layer failed: see [`std::error::Error::source`].
     Other,
 }
@@ -98,6 +102,8 @@ impl ErrorKind {
             Self::RedirectLoop => "redirect-loop",
             Self::Protocol => "protocol",
             Self::Closed => "closed",
+            Self::Stopped => "stopped",
+            Self::ProcedureFailed => "procedure-failed",
             Self::Other => "other",
         }
     }
@@ -186,6 +192,7 @@ impl Error {
     }
 
     /// The answer to a ticket whose number is not `current`.
+    #[doc(hidden)]
     pub fn stale_ticket(current: AttachmentNumber) -> Self {
         let mut error = Self::new(ErrorKind::StaleTicket, "the ticket's number is not current");
         error.0.current = Some(current);

@@ -9,6 +9,7 @@ pub type MessageId = u64;
 
 /// Names an attachment on one connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[doc(hidden)]
 pub struct Handle(pub u64);
 
 /// Orders the attachments of a subscription. Numbers keep rising across owners, restarts and

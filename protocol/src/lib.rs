@@ -13,11 +13,15 @@
 
 pub mod admin;
 mod attachment;
+#[doc(hidden)]
 pub mod codec;
 mod error;
+#[doc(hidden)]
 pub mod frame;
+#[doc(hidden)]
 pub mod heartbeat;
 mod ids;
+#[doc(hidden)]
 pub mod limits;
 mod message;
 mod names;
@@ -27,8 +31,10 @@ mod records;
 mod token;
 
 pub use attachment::{EndReason, Mode, Position, Preferences, Start, Ticket};
+pub use codec::Transport;
 pub use error::{Error, ErrorKind, Outcome};
 pub use ids::{AttachmentNumber, Handle, HolderId, MessageId, ProducerId};
+pub use limits::MAX_MESSAGE_BYTES;
 pub use message::{Message, Properties};
 pub use names::{IdempotencyKey, SubscriberId, Topic};
 pub use operation::{

@@ -60,6 +60,7 @@ impl Operation {
     }
 
     /// The first credit of an attach or a read.
+    #[doc(hidden)]
     pub fn credit_mut(&mut self) -> Option<&mut u64> {
         match self {
             Self::Attach(attach) => Some(&mut attach.credit),
@@ -69,6 +70,7 @@ impl Operation {
     }
 
     /// Whether success makes an attachment, which deliveries then name.
+    #[doc(hidden)]
     pub fn attaches(&self) -> bool {
         matches!(self, Self::Attach(_) | Self::Read(_))
     }
@@ -183,7 +185,20 @@ impl Attach {
         }
     }
 
+    /// Whether its holder has been attached before.
+    #[doc(hidden)]
+    pub fn is_resume(&self) -> bool {
+        self.ticket.is_some_and(|ticket| ticket.first.is_some())
+    }
+
+    /// Whether it makes the subscription, if that is missing.
+    #[doc(hidden)]
+    pub fn may_create(&self) -> bool {
+        !matches!(self.mode, Mode::Attach | Mode::Admin) && !self.never_create && !self.is_resume()
+    }
+
     /// Checks the label and the size of the preferences.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<(), Error> {
         check_text("label", self.label.as_bytes())?;
         Preferences::default().merged(&self.preferences).map(drop)
@@ -251,6 +266,7 @@ impl Unsubscribe {
 
 /// The answer to an [`Operation`] that succeeded.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub enum Reply {
     /// There is nothing to add.
     Done,
@@ -270,7 +286,7 @@ pub struct Published {
     pub first_id: MessageId,
     /// Whether an earlier copy had been stored already. The ids are that copy's.
     pub duplicate: bool,
-    /// How long the owner remembers an idle producer.
+    /// How long the owner remembers an idle producer. Zero says that it checks no numbers.
     pub producer_lifetime: Duration,
 }
 
@@ -289,7 +305,7 @@ pub struct Attached {
     pub number: AttachmentNumber,
     /// Whether the request created the subscription.
     pub created: bool,
-    /// Where delivery starts.
+    /// Where delivery starts, or 0 if the hub is a stock one.
     pub next_id: MessageId,
     /// Messages delivered by attachments from this number on can still be acknowledged.
     pub acks_from: AttachmentNumber,

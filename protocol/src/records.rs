@@ -59,6 +59,7 @@ impl Records {
 
     /// Checks every message's properties. The owner does this once, so that no subscriber is ever
     /// sent a message that it cannot decode.
+    #[doc(hidden)]
     pub fn check_properties(&self) -> Result<(), Error> {
         for layout in layouts(&self.bytes).filter(|layout| !layout.header.is_empty()) {
             wire::MessageHeader::decode(self.bytes.slice(layout.header)).map_err(|cause| {
@@ -121,6 +122,7 @@ pub struct RecordsBuilder {
 
 impl RecordsBuilder {
     /// The most that framing adds to a message within the size limit.
+    #[doc(hidden)]
     pub const MAX_FRAMING_BYTES: usize = 6;
 
     /// Appends a message.
@@ -151,6 +153,7 @@ impl RecordsBuilder {
 
 /// Where the last [slice](Batch::slice) ended, so that taking a batch apart reads it only once.
 #[derive(Clone, Copy, Debug, Default)]
+#[doc(hidden)]
 pub struct Bookmark {
     batch: MessageId,
     id: MessageId,
@@ -199,6 +202,7 @@ impl Batch {
     ///
     /// `bookmark` must have been used only with batches of the same topic.
     #[must_use]
+    #[doc(hidden)]
     pub fn slice(
         &self,
         from: MessageId,

@@ -100,6 +100,29 @@ proptest! {
     }
 
     #[test]
+    fn a_delivery_survives_the_wire_in_any_slices(
+        records in records(),
+        first_id in 1..u64::MAX / 2,
+        max_count in 1..6u64,
+        credit in 1..50_000u64,
+    ) {
+        let batch = Batch::new(first_id, 7, records);
+        let (mut received, mut bookmark) = (Vec::new(), Bookmark::default());
+        while first_id + (received.len() as u64) < batch.end_id() {
+            let next_id = first_id + received.len() as u64;
+            let slice = batch.slice(next_id, max_count, credit, &mut bookmark);
+            let bytes = written(|b| ServerFrame::Delivery(vec![Handle(3)], slice).encode(0, b));
+            let frame = frames(&bytes, 999).unwrap().remove(0);
+            let (0, ServerFrame::Delivery(_, slice)) = ServerFrame::decode(frame).unwrap() else {
+                panic!("not a delivery");
+            };
+            prop_assert!(slice.first_id == next_id && slice.records.count() <= max_count);
+            received.extend(slice.records);
+        }
+        prop_assert_eq!(received, batch.records.into_iter().collect::<Vec<_>>());
+    }
+
+    #[test]
     fn a_damaged_frame_never_panics(operation in operation(), at: usize, byte: u8) {
         let mut bytes = written(|b| ClientFrame::Request(operation, Route::default(), None).encode(1, b));
         let at = 4 + at % (bytes.len() - 4).min(80);

@@ -26,7 +26,8 @@ pub struct ProxyConfig {
     /// The web origins, besides its own, whose pages may use it. `*` is any.
     pub allowed_origins: Vec<String>,
     /// Takes only `localhost` and IP addresses for its own origin. Otherwise any site can point its
-    /// name at this machine, and so reach a proxy that trusts whoever connects.
+    /// name at this machine, and so reach a proxy that trusts whoever connects. It is on by
+    /// default: switch it off where tokens are demanded.
     pub is_local_only: bool,
     /// How it reaches the hubs.
     pub dialer: Arc<dyn Dialer>,
@@ -48,7 +49,7 @@ impl ProxyConfig {
             drain_delay: Duration::ZERO,
             web_heartbeat: Duration::from_secs(10),
             allowed_origins: Vec::new(),
-            is_local_only: false,
+            is_local_only: true,
             dialer: Arc::new(TcpDialer),
             random: Arc::new(OsRandom),
         }

@@ -25,4 +25,5 @@ mod web;
 
 pub use config::ProxyConfig;
 pub use proxy::Proxy;
-pub use web::Envelope;
+#[doc(hidden)]
+pub use web::{Envelope, admin::rows};

@@ -178,7 +178,7 @@ async function procedures() {
           (row) => [
             stateBadge(row.status),
             " ",
-            quiet(row.of ? `${row.moved} of ${row.of} moved` : ""),
+            quiet(row.children ? `${row.finished_children} of ${row.children} moved` : ""),
           ],
         ],
         ["Id", (row) => String(row.id), "number"],

@@ -24,7 +24,7 @@ use owlpost_protocol::{
 };
 use tokio::time::timeout;
 
-use crate::{Client, Error, ErrorKind, Response, SubscriberId, Topic, request::mismatch};
+use crate::{Client, Error, ErrorKind, SubscriberId, Topic, request::mismatch};
 
 /// A wait asks again after this long at first, and half as long again each time, up to the second.
 const FIRST_POLL: Duration = Duration::from_millis(5);
@@ -109,16 +109,14 @@ impl Admin {
         only(self.ask_owner(topic.as_ref(), TopicRequest::SetRetention(retention)).await?.topics)
     }
 
-    /// Submits a task, and waits until it has succeeded. If it ends otherwise, the error says why.
-    /// Dropping the future does not stop the task.
+    /// Submits a task, and waits until it has succeeded. Dropping the future does not stop the task.
+    ///
+    /// # Errors
+    /// [`ErrorKind::ProcedureFailed`] if it ends otherwise.
     pub async fn run(&self, task: Task) -> Result<ProcedureInfo, Error> {
         let result = self.wait(self.submit(task).await?.id).await?;
         let _ = self.ask_executor(ProcedureRequest::Acknowledge(result.id)).await;
-        if result.status == ProcedureStatus::Succeeded {
-            return Ok(result);
-        }
-        let why = result.problem.unwrap_or_else(|| format!("it was {}", result.status));
-        Err(Error::in_doubt(ErrorKind::Other, format!("cannot {}: {why}", result.description)))
+        result.into_result()
     }
 
     /// Starts a task as a procedure, and returns once that is stored.
@@ -168,10 +166,14 @@ impl Admin {
     /// Has a procedure rolled back, with its parent and children.
     ///
     /// # Errors
-    /// [`ErrorKind::Busy`] if it has finished or cannot be undone, or has started and `interrupt` is
-    /// not set.
-    pub async fn abort(&self, id: u64, interrupt: bool) -> Result<(), Error> {
-        self.ask_executor(ProcedureRequest::Abort { id, interrupt }).await.map(drop)
+    /// [`ErrorKind::Busy`] if it has finished or cannot be undone.
+    pub async fn abort(&self, id: u64) -> Result<(), Error> {
+        self.ask_executor(ProcedureRequest::Abort { id, interrupt: true }).await.map(drop)
+    }
+
+    /// Like [`abort`](Self::abort), but also refuses a procedure that has started.
+    pub async fn abort_if_queued(&self, id: u64) -> Result<(), Error> {
+        self.ask_executor(ProcedureRequest::Abort { id, interrupt: false }).await.map(drop)
     }
 
     /// Ends a stuck procedure as it stands, and its ancestors after it. Whatever it had half done is
@@ -189,10 +191,7 @@ impl Admin {
     }
 
     async fn call(&self, request: AdminRequest) -> Result<AdminReply, Error> {
-        match self.0.relay(Operation::Admin(Box::new(request))).await? {
-            Response::Admin(reply) => Ok(*reply),
-            _ => Err(mismatch()),
-        }
+        self.0.relay(Operation::Admin(Box::new(request))).await?.into_admin()
     }
 }
 

@@ -47,13 +47,17 @@ mod subscribe;
 #[cfg(feature = "tls")]
 mod tls;
 
+/// For implementing a [`Dialer`].
+pub use async_trait::async_trait;
 pub use builder::Builder;
+#[doc(no_inline)]
+pub use bytes::Bytes;
 pub use client::Client;
 pub use dial::{Dialer, TcpDialer};
 pub use owlpost_protocol::{
-    AttachmentNumber, EndReason, Error, ErrorKind, Message, MessageId, Mode, OsRandom, Outcome,
-    Preferences, Properties, Random, SeededRandom, Start, SubscriberId, Token, Topic,
-    codec::Transport, limits::MAX_MESSAGE_BYTES,
+    AttachmentNumber, EndReason, Error, ErrorKind, MAX_MESSAGE_BYTES, Message, MessageId, Mode,
+    OsRandom, Outcome, Preferences, Properties, Random, SeededRandom, Start, SubscriberId, Token,
+    Topic, Transport,
 };
 pub use publish::{PendingReceipt, Publisher, Receipt};
 pub use request::{Request, Response};

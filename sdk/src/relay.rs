@@ -6,8 +6,7 @@
 
 pub use owlpost_protocol::{
     Ack, Attach, Attached, Batch, HolderId, IdempotencyKey, Operation, Position, ProducerId,
-    Publish, Published, Read, Records, RecordsBuilder, Sequence, Ticket, Unsubscribe,
-    admin::{AdminReply, AdminRequest, ProcedureRequest, TopicRequest},
+    Publish, Published, Read, Records, RecordsBuilder, RecordsIter, Sequence, Ticket, Unsubscribe,
 };
 
 pub use crate::pool::Attachment;

@@ -86,14 +86,24 @@ pub enum Response {
 }
 
 impl Response {
-    pub(crate) fn into_published(self) -> Result<Published, Error> {
+    /// The answer to a publish. Any other is an [`ErrorKind::Protocol`].
+    pub fn into_published(self) -> Result<Published, Error> {
         match self {
             Self::Published(published) => Ok(published),
             _ => Err(mismatch()),
         }
     }
 
-    pub(crate) fn into_attachment(self) -> Result<Attachment, Error> {
+    #[doc(hidden)]
+    pub fn into_admin(self) -> Result<AdminReply, Error> {
+        match self {
+            Self::Admin(reply) => Ok(*reply),
+            _ => Err(mismatch()),
+        }
+    }
+
+    /// The answer to an attach or a read. Any other is an [`ErrorKind::Protocol`].
+    pub fn into_attachment(self) -> Result<Attachment, Error> {
         match self {
             Self::Attached(attachment) => Ok(attachment),
             _ => Err(mismatch()),

@@ -99,7 +99,7 @@ async fn giving_up_fails_those_behind_and_starts_a_higher_epoch() {
 
     assert_eq!(doubtful.await.unwrap_err().outcome(), Outcome::Unknown);
     assert_eq!(behind.await.unwrap_err().outcome(), Outcome::NotStored);
-    assert_eq!(strict.send("c").await.unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(strict.send("c").await.unwrap_err().kind(), ErrorKind::Stopped);
     drop(publisher.send("c").await);
     assert_eq!(owner.next().await.place(), (2, 1));
 }

@@ -103,7 +103,11 @@ impl Default for Families {
             takeovers: counter("takeovers_total", "Attachments killed by another holder.", &[]),
             detachments: counter("detachments_total", "Attachments that have ended.", &["reason"]),
             dropped: counter("dropped_connections_total", "Connections given up.", &["reason"]),
-            published: counter("published_messages_total", "Messages made durable.", &[]),
+            published: counter(
+                "published_messages_total",
+                "Messages that have got a receipt.",
+                &[],
+            ),
             published_bytes: counter("published_bytes_total", "The size of those messages.", &[]),
             delivered: counter("delivered_messages_total", "Messages sent to attachments.", &[]),
             connections: gauge("connections", "Open connections."),
@@ -130,11 +134,13 @@ impl Metrics {
     }
 
     /// Runs `survey` before each rendering, for figures that are not kept up to date.
+    #[doc(hidden)]
     pub fn before_render(&self, survey: impl Fn() + Send + 'static) {
         self.0.surveys.lock().push(Box::new(survey));
     }
 
     /// The meters of a server of this kind.
+    #[doc(hidden)]
     pub fn meters(&self, role: Role) -> Meters {
         let (families, server) = (&self.0, if role == Role::Hub { "hub" } else { "proxy" });
         // A series that first appears at 1 has no rate.

@@ -92,10 +92,10 @@ pub(crate) enum AdminCommand {
         topic: Topic,
         /// Drop older messages
         #[arg(long, value_name = "TIME|unlimited|default", value_parser = |text: &str| setting(text, age))]
-        age: Option<Setting<Duration>>,
+        max_age: Option<Setting<Duration>>,
         /// Drop the oldest messages while the topic is larger
         #[arg(long, value_name = "SIZE|unlimited|default", value_parser = |text: &str| setting(text, size))]
-        size: Option<Setting<u64>>,
+        max_size: Option<Setting<u64>>,
     },
     /// List the operations that are under way, and recent results
     Procedures {

@@ -157,11 +157,11 @@ pub(crate) struct SubArgs {
     pub(crate) label: Option<String>,
 
     /// Store with the subscription that it is deleted after this long without a holder; 0 is never
-    #[arg(long, value_name = "TIME", requires = "id", value_parser = age)]
+    #[arg(long, value_name = "TIME", value_parser = age)]
     pub(crate) expiry: Option<Duration>,
 
     /// Store with the subscription that only this many messages of a backlog count; 0 is all
-    #[arg(long, value_name = "N", requires = "id")]
+    #[arg(long, value_name = "N")]
     pub(crate) bound: Option<u32>,
 
     #[command(flatten)]

@@ -78,6 +78,12 @@ pub(crate) enum Command {
     Bench(BenchArgs),
     /// Make a token that grants publishing, subscribing or administering
     Token(TokenArgs),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "For bash: source <(owlpost completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]

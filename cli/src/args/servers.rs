@@ -8,8 +8,8 @@ use owlpost_server::ServerConfig;
 use super::{
     FrontArgs, HubLinkArgs, SecurityArgs,
     values::{
-        Interval, age, bound, count, duration, interval, keys, liveness, size, socket_address,
-        timeout, zookeeper_path,
+        Interval, age, ample_size, bound, count, duration, interval, keys, liveness, size,
+        socket_address, timeout, zookeeper_path,
     },
 };
 
@@ -83,8 +83,8 @@ pub(crate) struct HubArgs {
     pub(crate) liveness_timeout: Duration,
 
     /// A topic starts a new ledger at this size
-    #[arg(long, value_name = "MIB", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
-    pub(crate) ledger_mib: u32,
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = ample_size)]
+    pub(crate) ledger_size: u64,
 
     /// A topic starts a new ledger at this age
     #[arg(long, value_name = "TIME", default_value = "4h", value_parser = duration)]
@@ -92,7 +92,7 @@ pub(crate) struct HubArgs {
 
     /// How often all ownership records are checked, in case a notice was missed
     #[arg(long, value_name = "TIME|off", default_value = "60s", value_parser = interval)]
-    pub(crate) backstop: Interval,
+    pub(crate) backstop_interval: Interval,
 
     /// The ZooKeeper path that the hubs of this cluster share
     #[arg(long, value_name = "PATH", default_value = "/owlpost", value_parser = zookeeper_path)]
@@ -118,8 +118,8 @@ pub(crate) struct HubArgs {
 #[derive(Debug, clap::Args)]
 pub(crate) struct TopicArgs {
     /// Memory for recent messages, in the whole process
-    #[arg(long, value_name = "MIB", default_value_t = 64)]
-    cache_mib: u32,
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = ample_size)]
+    cache_size: u64,
 
     /// For how long a producer's resends are recognised
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
@@ -169,10 +169,11 @@ pub(crate) struct TopicArgs {
 impl TopicArgs {
     pub(crate) fn hub_config(&self, address: impl Into<String>) -> HubConfig {
         let mut config = HubConfig::new(address);
-        config.cache_bytes = (self.cache_mib as usize) << 20;
+        config.cache_bytes = self.cache_size.try_into().unwrap_or(usize::MAX);
         (config.producer_lifetime, config.idle_timeout) =
             (self.producer_lifetime, self.idle_timeout);
-        (config.key_window, config.max_keys) = (self.idempotency_window, self.max_idempotency_keys);
+        (config.idempotency_window, config.max_idempotency_keys) =
+            (self.idempotency_window, self.max_idempotency_keys);
         let retention = &mut config.retention;
         (retention.max_age, retention.max_bytes) = (self.retention_age, self.retention_size);
         (retention.default_expiry, retention.max_expiry) = (self.default_expiry, self.max_expiry);

@@ -24,7 +24,7 @@ pub(crate) struct TokenArgs {
     pub(crate) subscribe: Vec<String>,
 
     /// Subscriptions of those topics to hold, take over, acknowledge and delete
-    #[arg(long, value_name = "PATTERN", requires = "subscribe")]
+    #[arg(long, value_name = "PATTERN")]
     pub(crate) id: Vec<String>,
 
     /// Topics to administer; '*' covers hubs and procedures too

@@ -130,12 +130,16 @@ pub(super) fn size(text: &str) -> Result<u64, String> {
     bytes.ok_or_else(|| "expected a size such as 512MiB or 2GB, or `unlimited`".into())
 }
 
+/// Less is a number that was meant to have a unit.
+pub(super) fn ample_size(text: &str) -> Result<u64, String> {
+    let bytes = size(text).ok().filter(|bytes| (1 << 20..u64::MAX).contains(bytes));
+    bytes.ok_or_else(|| "expected a size from 1MiB up, such as 512MiB or 2GB".into())
+}
+
 pub(super) fn seek(text: &str) -> Result<Seek, &'static str> {
     match text {
-        "earliest" => return Ok(Seek::Time(SystemTime::UNIX_EPOCH)),
-        "latest" => {
-            return Ok(Seek::Time(SystemTime::UNIX_EPOCH + Duration::from_micros(u64::MAX)));
-        }
+        "earliest" => return Ok(Seek::Earliest),
+        "latest" => return Ok(Seek::Latest),
         _ => {}
     }
     let ago = || {

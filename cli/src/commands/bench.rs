@@ -4,11 +4,12 @@ use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hdrhistogram::Histogram;
 use owlpost::{Client, ErrorKind, MAX_MESSAGE_BYTES, OsRandom, Random, admin::Task};
+use serde_json::{Value, json};
 
 use crate::{
     args::BenchArgs,
     load, process,
-    table::{Cell, Row, print},
+    table::{Row, print},
 };
 
 const MAX_TIMED_MESSAGES: f64 = 10_000_000.0;
@@ -103,19 +104,29 @@ struct Figure {
     micros: Option<Histogram<u64>>,
 }
 
+impl Figure {
+    fn values(&self) -> impl Iterator<Item = Value> {
+        let megabytes = (self.rate * self.size as f64 / 1e5).round() / 10.0;
+        let at = |quantile| json!(self.micros.as_ref().map(|all| all.value_at_quantile(quantile)));
+        let rates = [json!(self.name), json!(self.rate as u64), json!(megabytes)];
+        rates.into_iter().chain([0.5, 0.99, 0.999, 1.0].map(at))
+    }
+}
+
 impl Row for Figure {
     const COLUMNS: &[&str] =
         &["measure", "messages_per_s", "mb_per_s", "p50_us", "p99_us", "p999_us", "max_us"];
 
-    fn cells(&self) -> Vec<Cell> {
-        let megabytes = (self.rate * self.size as f64 / 1e5).round() / 10.0;
-        let at = |quantile| {
-            Cell::maybe(
-                self.micros.as_ref().map(|all| all.value_at_quantile(quantile)),
-                Cell::plain,
-            )
+    fn cells(&self) -> Vec<String> {
+        let cell = |value| match value {
+            Value::Null => "-".into(),
+            Value::String(text) => text,
+            number => number.to_string(),
         };
-        let rates = [Cell::plain(self.name), Cell::plain(self.rate as u64), Cell::plain(megabytes)];
-        rates.into_iter().chain([0.5, 0.99, 0.999, 1.0].map(at)).collect()
+        self.values().map(cell).collect()
+    }
+
+    fn json(&self) -> Value {
+        Self::COLUMNS.iter().copied().zip(self.values()).collect()
     }
 }

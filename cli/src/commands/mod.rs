@@ -2,6 +2,7 @@
 
 pub(crate) mod admin;
 pub(crate) mod bench;
+pub(crate) mod completions;
 pub(crate) mod hub;
 pub(crate) mod proxy;
 pub(crate) mod publish;

@@ -1,12 +1,8 @@
 //! `owlpost standalone`: hubs on the embedded store, and a proxy.
 
-use std::{
-    net::{Ipv6Addr, SocketAddr},
-    path::Path,
-    sync::Arc,
-};
+use std::{net::SocketAddr, path::Path, sync::Arc};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use owlpost_hub::{
     Hub,
     store::embedded::{EmbeddedStore, OsDisk, StoreConfig},
@@ -18,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::proxy::BoundProxy;
 use crate::{
+    advertise::advertised,
     args::StandaloneArgs,
     in_process::InProcess,
     process,
@@ -144,7 +141,7 @@ impl BoundHub {
         let tls = args
             .hub_tls_listen
             .map(|first| bind(first, "--hub-tls-listen", Offer::DataOverTlsOnly));
-        let (address, tls) = (advertised(args, main)?, tls.transpose()?);
+        let (address, tls) = (address_of(args, main)?, tls.transpose()?);
         ports.native.push(in_process.listen(&address));
         Ok(Self {
             ports,
@@ -155,21 +152,16 @@ impl BoundHub {
     }
 }
 
-/// The address at which others reach the hub that listens on `bound`.
-fn advertised(args: &StandaloneArgs, bound: SocketAddr) -> Result<String> {
-    let Some(host) = &args.advertise else {
-        if bound.ip().is_unspecified() && args.hubs > 1 {
-            bail!("hubs that listen on {} need --advertise HOST for their redirects", bound.ip());
-        }
-        // A lone hub never redirects, so this is only a name.
+fn address_of(args: &StandaloneArgs, bound: SocketAddr) -> Result<String> {
+    // A lone hub never redirects, so its address is only a name.
+    if args.advertise.is_none() && args.hubs == 1 {
         return Ok(bound.to_string());
-    };
-    if let Ok(ip) = host.trim_matches(['[', ']']).parse::<Ipv6Addr>() {
-        return Ok(format!("[{ip}]:{}", bound.port()));
     }
+    let address = advertised(args.advertise.as_deref(), bound)?;
+    let is_own_port = address.ends_with(&format!(":{}", bound.port()));
     ensure!(
-        !host.is_empty() && !host.contains([':', ',']),
-        "--advertise takes one host, without a port"
+        is_own_port || args.hubs == 1,
+        "with several hubs, --advertise takes a host without a port"
     );
-    Ok(format!("{host}:{}", bound.port()))
+    Ok(address)
 }

@@ -13,10 +13,17 @@ use crate::{args::SubArgs, output::Output, process};
 const LAST_WRITE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) async fn run(args: SubArgs) -> Result<()> {
-    ensure!(
-        args.id.is_some() || args.mode.is_none(),
-        "--mode needs --id: a reader has no subscription"
-    );
+    let given = [
+        ("mode", args.mode.is_some()),
+        ("expiry", args.expiry.is_some()),
+        ("bound", args.bound.is_some()),
+    ];
+    for (flag, is_given) in given {
+        ensure!(
+            args.id.is_some() || !is_given,
+            "--{flag} needs --id: a reader has no subscription"
+        );
+    }
     let client = args.client.connect().await?;
     let result = follow(&client, &args).await;
     client.close().await;
@@ -38,7 +45,7 @@ async fn follow(client: &Client, args: &SubArgs) -> Result<()> {
     let subscribe = args.expiry.into_iter().fold(subscribe, SubscriptionBuilder::expiry);
     let mut subscription =
         args.bound.into_iter().fold(subscribe, SubscriptionBuilder::bound).await?;
-    let verb = if subscription.is_new() { "Created" } else { "Attached to" };
+    let verb = if subscription.was_created() { "Created" } else { "Attached to" };
     let start = subscription.start_id();
     process::tell(format_args!(
         "{verb} subscription {id:?} of {topic:?}; starting at message {start}."

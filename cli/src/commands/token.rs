@@ -16,6 +16,7 @@ pub(crate) fn run(args: TokenArgs) -> Result<()> {
         [&publish, &subscribe, &admin].iter().any(|patterns| !patterns.is_empty()),
         "the token would grant nothing; add --publish, --subscribe or --admin"
     );
+    ensure!(id.is_empty() || !subscribe.is_empty(), "--id needs --subscribe");
     let mut claims =
         Claims::until(SystemTime::now().checked_add(ttl).context("--ttl is too long")?);
     token_audience.iter().for_each(|audience| claims.set_audience(audience));

@@ -43,8 +43,8 @@ pub(super) async fn hub(
     limit: usize,
 ) -> Result<AdminReply, Error> {
     redirect_unless_here(ownership, address).await?;
-    if let Some(is_draining) = drain {
-        ownership.set_draining(is_draining).await?;
+    if let Some(is_drained) = drain {
+        ownership.set_drained(is_drained).await?;
     }
     let is_executor = lease::holder(ownership).await?.as_ref() == Some(&ownership.me);
     let (loading, topics) = (ownership.loading(), ownership.topics());
@@ -122,7 +122,7 @@ fn name_only(topic: &Topic) -> TopicInfo {
 fn hub_info(member: Member, is_executor: bool) -> HubInfo {
     let mut info = HubInfo::default();
     (info.address, info.topics, info.is_executor) = (member.hub.address, member.load, is_executor);
-    (info.is_draining, info.is_leaving, info.is_unfit) =
-        (member.is_draining, member.is_leaving, member.is_unfit);
+    (info.is_drained, info.is_leaving, info.is_unfit) =
+        (member.is_drained, member.is_leaving, member.is_unfit);
     info
 }

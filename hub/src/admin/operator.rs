@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use owlpost::{Client, Response};
+use owlpost::Client;
 use owlpost_protocol::{
     Error, ErrorKind, Operation, Topic,
     admin::{AdminReply, AdminRequest, TopicInfo, TopicRequest},
@@ -55,10 +55,7 @@ impl Operator {
     }
 
     async fn call(&self, request: AdminRequest) -> Result<AdminReply, Error> {
-        match self.client.relay(Operation::Admin(Box::new(request))).await? {
-            Response::Admin(reply) => Ok(*reply),
-            _ => Err(misfit()),
-        }
+        self.client.relay(Operation::Admin(Box::new(request))).await?.into_admin()
     }
 }
 

@@ -8,6 +8,7 @@ use owlpost_server::Call;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Held, placement::Intent};
+use crate::topic::missing;
 
 /// A topic too damaged to load can still be deleted, under this generation, which no epoch has.
 pub(super) const DAMAGED_GENERATION: u64 = 0;
@@ -61,7 +62,7 @@ impl Caller {
     pub(super) fn may_create(&self) -> bool {
         let Self::Client(call) = self else { return false };
         match &call.operation {
-            Operation::Attach(attach) => attach.ticket.is_none_or(|ticket| ticket.first.is_none()),
+            Operation::Attach(attach) => attach.may_create(),
             Operation::Read(read) => read.first.is_none(),
             operation => matches!(operation, Operation::Publish(_)),
         }
@@ -73,6 +74,7 @@ impl Caller {
             Operation::Admin(_) | Operation::Unsubscribe(_) => {
                 Error::new(ErrorKind::NotFound, "the topic does not exist")
             }
+            Operation::Attach(attach) if !attach.is_resume() => missing(&attach.subscriber),
             _ => Error::new(ErrorKind::Deleted, "the topic has been deleted"),
         }));
     }

@@ -76,7 +76,7 @@ pub(crate) struct Ownership {
     slots: Mutex<Slots<Arc<Held>, Caller>>,
     placement: Mutex<Placement>,
     load: watch::Sender<u64>,
-    is_draining: AtomicBool,
+    is_drained: AtomicBool,
     loads: Semaphore,
     handovers: Semaphore,
     tenures: TaskTracker,
@@ -104,7 +104,7 @@ impl Ownership {
             slots: Mutex::new(Slots::new(config.max_topics)),
             environment: Arc::new(Environment::new(config)),
             load: watch::Sender::new(0),
-            is_draining: AtomicBool::new(false),
+            is_drained: AtomicBool::new(false),
             loads: Semaphore::new(MAX_LOADS),
             handovers: Semaphore::new(MAX_HANDOVERS),
             tenures: TaskTracker::new(),
@@ -143,8 +143,8 @@ impl Ownership {
     }
 
     /// Sets whether the hub is given topics. A restart ends it.
-    pub(crate) async fn set_draining(&self, is_draining: bool) -> Result<(), StoreError> {
-        self.is_draining.store(is_draining, Relaxed);
+    pub(crate) async fn set_drained(&self, is_drained: bool) -> Result<(), StoreError> {
+        self.is_drained.store(is_drained, Relaxed);
         self.announce().await
     }
 
@@ -212,7 +212,7 @@ impl Ownership {
             load: *self.load.borrow(),
             is_leaving: self.stopping.is_cancelled(),
             is_unfit: self.logs.check().is_err(),
-            is_draining: self.is_draining.load(Relaxed),
+            is_drained: self.is_drained.load(Relaxed),
             token_digest: self.token_digest.clone(),
         }
     }

@@ -65,7 +65,7 @@ pub(crate) struct Member {
     #[prost(bool, tag = "4")]
     pub(crate) is_unfit: bool,
     #[prost(bool, tag = "5")]
-    pub(crate) is_draining: bool,
+    pub(crate) is_drained: bool,
     /// The SHA-256 of the token with which it calls the other hubs.
     #[prost(bytes = "vec", tag = "6")]
     pub(crate) token_digest: Vec<u8>,
@@ -73,7 +73,7 @@ pub(crate) struct Member {
 
 impl Member {
     pub(crate) fn takes_topics(&self) -> bool {
-        !self.is_leaving && !self.is_unfit && !self.is_draining
+        !self.is_leaving && !self.is_unfit && !self.is_drained
     }
 }
 

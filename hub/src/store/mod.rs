@@ -1,5 +1,6 @@
-//! The hub's two seams, the [log](LogStore) and the [metadata](Metadata), and the
-//! [embedded] and [cluster] implementations of both.
+//! Where a hub keeps its topics' logs and its metadata: [embedded] in one directory, or in a [cluster].
+//!
+//! Both implement the same two traits, which are hidden because they may change with any version.
 
 pub mod cluster;
 pub mod embedded;
@@ -10,5 +11,7 @@ mod notices;
 pub(crate) mod record;
 
 pub use error::StoreError;
+#[doc(hidden)]
 pub use log::{Entry, Log, LogStore, MAX_ENTRY_BYTES, Urgency};
+#[doc(hidden)]
 pub use metadata::{Metadata, Version, Versioned, Watch};

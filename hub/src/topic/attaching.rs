@@ -70,7 +70,7 @@ fn wanted_key(responder: &Responder) -> Result<AttachmentKey, Error> {
     Ok(AttachmentKey { channel_id: responder.channel().id(), handle })
 }
 
-pub(super) fn missing(subscriber: &SubscriberId) -> Error {
+pub(crate) fn missing(subscriber: &SubscriberId) -> Error {
     Error::new(ErrorKind::NotFound, format!("the subscription {subscriber:?} does not exist"))
 }
 
@@ -82,9 +82,9 @@ impl Serving {
             }
             Err(refusal) => refusal,
         };
-        let is_stock_and_busy = attach.ticket.is_none() && refusal.kind() == ErrorKind::Busy;
+        let may_be_own_past = attach.ticket.is_none() && refusal.kind() == ErrorKind::Busy;
         match self.seats.get_mut(&attach.subscriber) {
-            Some(seat) if is_stock_and_busy && seat.waiter.is_none() => {
+            Some(seat) if may_be_own_past && seat.waiter.is_none() => {
                 let until = Instant::now() + STOCK_GRACE;
                 seat.waiter = Some(Box::new(Waiter { attach, responder, refusal, until }));
                 self.schedule_tick();
@@ -153,7 +153,7 @@ impl Serving {
     }
 
     fn create(&mut self, attach: &Attach, number: AttachmentNumber) -> Result<Subscription, Error> {
-        let limit = self.environment.config.max_subscriptions;
+        let limit = self.environment.config.max_subscriptions_per_topic;
         if self.state.subscriptions.len() >= limit {
             let why = format!("the topic has reached its limit of {limit} subscriptions");
             return Err(Error::new(ErrorKind::LimitReached, why));

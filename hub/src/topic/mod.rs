@@ -28,6 +28,7 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
+pub(crate) use attaching::missing;
 use cache::Cache;
 use delivery::{AttachmentKey, Errand};
 use feed::Feed;

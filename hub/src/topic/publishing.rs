@@ -20,7 +20,7 @@ impl Serving {
         let published =
             |id, is_repeat| Ok(Reply::Published(Published::new(id, is_repeat, lifetime)));
 
-        self.state.keys.expire(time_micros.saturating_sub(to_micros(config.key_window)));
+        self.state.keys.expire(time_micros.saturating_sub(to_micros(config.idempotency_window)));
         let key = publish.key.as_ref().map(|key| keys::digest(key, &publish.records));
         let novelty = match (&publish.sequence, key) {
             (None, None) => Novelty::New,
@@ -28,7 +28,9 @@ impl Serving {
                 self.state.producers.expire(time_micros, lifetime);
                 self.state.producers.check(sequence, count, lifetime, config.max_producers)?
             }
-            (None, Some(key)) if count == 1 => self.state.keys.check(key, config.max_keys)?,
+            (None, Some(key)) if count == 1 => {
+                self.state.keys.check(key, config.max_idempotency_keys)?
+            }
             _ => {
                 let why = "an idempotency key is for one message, without a sequence";
                 return Err(Error::new(ErrorKind::Invalid, why));

@@ -53,13 +53,10 @@ pub(super) fn judge_attach(
         Err(Error::new(kind, format!("the subscription {:?} {state}", attach.subscriber)))
     };
     let Some(subscription) = subscription else {
-        return match attach.mode {
-            Mode::Create | Mode::CreateOrAttach | Mode::CreateOrAttachOrKill
-                if !attach.never_create =>
-            {
-                Ok(None)
-            }
-            _ => refuse(ErrorKind::NotFound, "does not exist"),
+        return if attach.may_create() {
+            Ok(None)
+        } else {
+            refuse(ErrorKind::NotFound, "does not exist")
         };
     };
     let is_creator = attach.ticket.is_some() && attach.holder == subscription.creation.id;
@@ -68,8 +65,7 @@ pub(super) fn judge_attach(
         (_, Occupancy::Free) => Ok(None),
         _ if attach.holder == subscription.latest.id => {
             // Anything but a resume may be a late copy of the very request that the holder lives on.
-            let is_resume = attach.ticket.is_some_and(|ticket| ticket.first.is_some());
-            Ok(Some(if is_resume { EndReason::Replaced } else { EndReason::Disconnected }))
+            Ok(Some(if attach.is_resume() { EndReason::Replaced } else { EndReason::Disconnected }))
         }
         (_, Occupancy::HeldByAdmin) => refuse(ErrorKind::Busy, "is held by an administrator"),
         (Mode::CreateOrAttachOrKill, _) => Ok(Some(EndReason::Killed)),

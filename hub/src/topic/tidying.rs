@@ -16,7 +16,7 @@ impl OwnedTopic {
         let (limits, search) = self.with(|serving| {
             serving.check_open()?;
             serving.expire_subscriptions(now)?;
-            let window = to_micros(self.environment.config.key_window);
+            let window = to_micros(self.environment.config.idempotency_window);
             serving.state.keys.expire(now.saturating_sub(window));
             let limits = serving.limits();
             let is_due = limits.next_drop(&serving.state).is_some_and(|time| time <= now);

@@ -71,6 +71,10 @@ impl SimulatedCluster {
 
     pub(crate) async fn around(world: Simulation) -> Self {
         let bookies = Cluster::new(3, world.seed);
+        Self::on(world, bookies).await
+    }
+
+    pub(crate) async fn on(world: Simulation, bookies: Cluster) -> Self {
         let silenced_clients = Arc::<Mutex<BTreeSet<usize>>>::default();
         let (silenced, random) = (silenced_clients.clone(), world.random.clone());
         bookies.set_script(move |event| {

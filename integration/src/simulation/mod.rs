@@ -4,6 +4,7 @@
 mod clock;
 mod cluster;
 mod network;
+mod runtime;
 mod session;
 mod switch;
 
@@ -19,12 +20,18 @@ use network::Network;
 use owlpost::{Builder, Client, Random, SeededRandom};
 use owlpost_hub::{
     Hub, HubConfig,
-    store::embedded::{EmbeddedStore, MemoryDisk, StoreConfig},
+    store::{
+        StoreError,
+        embedded::{EmbeddedStore, MemoryDisk, StoreConfig},
+    },
 };
 use owlpost_proxy::{Proxy, ProxyConfig};
+use owlpost_server::{Port, Ports};
+pub use runtime::run_simulated;
 pub(crate) use switch::Switch;
 use tokio::time::Instant;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tower::BoxError;
 
 use crate::{FaultyLogs, soon};
 
@@ -84,6 +91,9 @@ impl Simulation {
 
     pub(crate) const PROXIES: [&str; 2] = ["proxy-a:1", "proxy-b:1"];
 
+    /// Their HTTP ports, which expect a PROXY header.
+    pub(crate) const WEB: [&str; 2] = ["proxy-a:2", "proxy-b:2"];
+
     /// The address of a balancer in front of the proxies.
     pub(crate) const VIP: &str = "vip:1";
 
@@ -125,9 +135,10 @@ impl Simulation {
         let (address, mut config) = (Self::PROXIES[index], ProxyConfig::new(Self::HUBS.join(",")));
         (config.random, config.server.random) = (self.random.clone(), self.random.clone());
         config.dialer = self.network.host(address);
-        let (proxy, port) =
-            (Proxy::new(config).expect("valid addresses"), self.network.listen(address));
-        self.proxies[index] = Some(Process::start(|shutdown| proxy.serve(port, shutdown)));
+        let proxy = Proxy::new(config).expect("valid addresses");
+        let mut ports = Ports::from(self.network.listen(address));
+        ports.http.push(Port::new(self.network.listen(Self::WEB[index])).with_proxy_header());
+        self.proxies[index] = Some(Process::start(|shutdown| proxy.serve(ports, shutdown)));
     }
 
     pub(crate) fn crash_proxy(&mut self, index: usize, fault: LinkFault) {
@@ -143,18 +154,26 @@ impl Simulation {
     /// Opens the store, and starts the hubs.
     pub async fn start_hubs(&mut self) {
         let store = self.open_store().await;
+        self.start_hubs_on(store).await.expect("the hubs join");
+    }
+
+    pub(crate) async fn start_hubs_on(&mut self, store: EmbeddedStore) -> Result<(), BoxError> {
         for address in Self::HUBS {
             let (config, logs) = (self.hub_config(address), self.faults.wrap(store.logs()));
-            let hub = Hub::join(config, logs, store.metadata()).await.expect("the hub joins");
+            let hub = Hub::join(config, logs, store.metadata()).await?;
             let port = self.network.listen(address);
             self.hubs.push(Process::start(|shutdown| hub.serve(port, shutdown)));
         }
         self.store = Some(store);
+        Ok(())
     }
 
-    async fn open_store(&self) -> EmbeddedStore {
-        let opened = EmbeddedStore::open(Arc::new(self.disk.clone()), self.store_config.clone());
-        opened.await.expect("the store opens")
+    pub(crate) async fn open_store(&self) -> EmbeddedStore {
+        self.try_open_store().await.expect("the store opens")
+    }
+
+    pub(crate) async fn try_open_store(&self) -> Result<EmbeddedStore, StoreError> {
+        EmbeddedStore::open(Arc::new(self.disk.clone()), self.store_config.clone()).await
     }
 
     fn hub_config(&self, address: &'static str) -> HubConfig {

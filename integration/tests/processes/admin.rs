@@ -46,7 +46,10 @@ async fn every_command_works_through_a_hub_and_through_the_proxy() {
 
         let drain = format!("drain {} --nonce {topic}", hubs[2]);
         let drained = admin(server, &drain).await;
-        assert_eq!((&drained[0]["moved"], &drained), (&json!(1), &admin(server, &drain).await));
+        assert_eq!(
+            (&drained[0]["finished_children"], &drained),
+            (&json!(1), &admin(server, &drain).await)
+        );
         assert_eq!(
             admin(server, "hubs").await.iter().filter(|hub| hub["state"] == "drained").count(),
             1
@@ -55,10 +58,14 @@ async fn every_command_works_through_a_hub_and_through_the_proxy() {
         assert_eq!(admin(server, "rebalance").await[0]["status"], "succeeded");
 
         admin(server, &format!("unsubscribe {topic} s")).await;
-        let row = admin(server, &format!("retention {topic} --size 0")).await.remove(0);
+        let row = admin(server, &format!("retention {topic} --max-size 0")).await.remove(0);
         assert_eq!(
-            [&row["size_bytes"], &row["own_size"], &row["max_age_seconds"]],
-            [&json!(0), &json!(true), &json!(86400.0)]
+            [
+                &row["size_bytes"],
+                &row["own_retention"]["max_size_bytes"],
+                &row["retention"]["max_age_seconds"]
+            ],
+            [&json!(0), &json!(0), &json!(86400.0)]
         );
         admin(server, &format!("delete {topic}")).await;
         assert!(
@@ -85,7 +92,7 @@ async fn refusals_name_their_cause() {
         (&format!("drain {hub}"), "no other hub can take its topics"),
         ("seek t s --to 9", "cannot seek to message 9"),
         ("seek t s --to soon", "expected a message id"),
-        ("retention t --size 1G", "expected a size"),
+        ("retention t --max-size 1G", "expected a size"),
         ("abort 99", "there is no procedure 99"),
         ("bypass 1", "procedure 1 has finished"),
     ] {
@@ -121,7 +128,7 @@ async fn disk_use_returns_to_its_baseline_though_the_server_is_killed() {
     }
     assert!(disk_use(&directory) > baseline + (100 << 20));
 
-    for args in ["delete deleted --no-wait", "retention trimmed --age 0"] {
+    for args in ["delete deleted --no-wait", "retention trimmed --max-age 0"] {
         admin(standalone.hub(), args).await;
         standalone.crash_and_restart().await;
     }

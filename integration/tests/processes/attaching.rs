@@ -70,7 +70,7 @@ async fn check_cell(
         (Ok(mut subscription), holder) => {
             expect(&mut subscription, 1..=1).await;
             match holder {
-                None if subscription.is_new() => Cell::Creates,
+                None if subscription.was_created() => Cell::Creates,
                 None => Cell::Attaches,
                 Some(holder) => match soon(holder.recv()).await {
                     Err(Break::Killed) => Cell::Kills,
@@ -175,4 +175,15 @@ async fn only_kill_and_admin_modes_wait_to_be_told_to_resume() {
         }
         expect(&mut subscription, 1..=1).await;
     }
+}
+
+#[tokio::test]
+async fn an_attach_that_cannot_create_leaves_no_topic_behind() {
+    let standalone = Standalone::start(&[]).await;
+    let client = standalone.client().await;
+    for mode in [Mode::Attach, Mode::Admin] {
+        let refusal = client.subscribe("mistyped", "s").mode(mode).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::NotFound);
+    }
+    assert!(admin(standalone.hub(), "topics").await.is_empty());
 }

@@ -18,7 +18,7 @@ const NO_ZOOKEEPER: &str = "the hub cannot reach ZooKeeper";
 const NO_BOOKIES: &str = "the hub cannot reach enough bookies";
 
 async fn deploy(hub_args: &[&str]) -> Deployment {
-    Deployment::start(&owlpost(), &[&["--backstop", "off"], hub_args].concat()).await
+    Deployment::start(&owlpost(), &[&["--backstop-interval", "off"], hub_args].concat()).await
 }
 
 async fn ledger_client(cluster: &Deployment) -> owlpost_ledger::Client {
@@ -45,7 +45,7 @@ async fn refusal_says(address: &str, topic: &str, words: &str) {
 #[tokio::test]
 #[ignore = "needs ZooKeeper and bookies"]
 async fn the_owner_is_terminated_killed_and_killed_with_a_bookie() {
-    let mut cluster = deploy(&["--ledger-mib", "1"]).await;
+    let mut cluster = deploy(&["--ledger-size", "1MiB"]).await;
     let mut traffic = Traffic::start(&cluster.clients(), "t").await;
     for fault in 0..3 {
         traffic.flows().await;

@@ -43,7 +43,7 @@ async fn a_drain_of_two_hundred_busy_topics_outlives_its_executor() {
         (result[0]["id"].as_u64(), result[0]["status"].as_str()),
         (Some(id), Some("succeeded"))
     );
-    assert!(result[0]["moved"].as_u64() >= Some(190), "{result:?}");
+    assert!(result[0]["finished_children"].as_u64() >= Some(190), "{result:?}");
 
     assert_eq!(admin(&proxy, &command).await, result);
     assert_eq!(admin(&proxy, "procedures").await.len(), 2);
@@ -58,7 +58,7 @@ async fn a_drain_of_two_hundred_busy_topics_outlives_its_executor() {
 #[tokio::test]
 #[ignore = "needs ZooKeeper and bookies"]
 async fn the_ledgers_return_to_their_baseline_though_hubs_are_killed() {
-    let args = ["--ledger-mib", "1", "--retention-interval", "100ms"];
+    let args = ["--ledger-size", "1MiB", "--retention-interval", "100ms"];
     let mut cluster = Deployment::start(&owlpost(), &args).await;
     let ([client, _], proxy) = (cluster.clients(), cluster.proxies[0].address().to_owned());
     let ledgers = owlpost_ledger::Client::connect(cluster.storage.zookeeper(), Default::default());
@@ -72,7 +72,7 @@ async fn the_ledgers_return_to_their_baseline_though_hubs_are_killed() {
     assert!(ledgers.ledgers().await.unwrap().len() > 6);
 
     for (topic, args) in
-        [("deleted", "delete deleted --no-wait"), ("trimmed", "retention trimmed --age 1s")]
+        [("deleted", "delete deleted --no-wait"), ("trimmed", "retention trimmed --max-age 1s")]
     {
         let owner = cluster.owner(topic).await.unwrap_or(0);
         admin(&proxy, args).await;

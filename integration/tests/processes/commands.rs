@@ -171,3 +171,13 @@ async fn bench_measures_a_deployment_and_leaves_no_topic_behind() {
     assert!(admin(address, "topics").await.is_empty());
     assert!(complaint(run(address, "bench --message-size 3", b"").await).contains("from 16"));
 }
+
+#[tokio::test]
+async fn a_token_flag_wins_over_a_token_file_in_the_environment() {
+    let standalone = Standalone::start(&[]).await;
+    for (args, succeeds) in [("pub t m", false), ("pub t m --token a.b.c", true)] {
+        let mut command = command(standalone.hub(), args);
+        let output = command.env("OWLPOST_TOKEN_FILE", "no such file").output().await.unwrap();
+        assert_eq!(output.status.success(), succeeds, "{output:?}");
+    }
+}

@@ -21,7 +21,7 @@ async fn a_start_position_is_inclusive_and_counts_only_at_creation() {
         let subscription = client.subscribe("t", &name).start(Start::Id(2)).await.unwrap();
         let reader = client.read("t").start(start).await.unwrap();
         assert_eq!(
-            (subscription.is_new(), subscription.start_id(), reader.start_id()),
+            (subscription.was_created(), subscription.start_id(), reader.start_id()),
             (false, first, first)
         );
         streams.push((subscription, reader, first));
@@ -112,7 +112,7 @@ async fn a_stored_bound_reports_its_gap_before_the_next_message() {
 #[tokio::test]
 async fn stalled_subscribers_delay_no_neighbour_and_grow_no_memory() {
     const MESSAGES: u64 = 400;
-    let standalone = Standalone::start(&["--cache-mib", "8"]).await;
+    let standalone = Standalone::start(&["--cache-size", "8MiB"]).await;
     let proxy = owlpost().proxy(standalone.hub()).await;
     let client = connect(proxy.address()).await;
     // Some never ask for a message, and some, with unlimited credit, never read their sockets.

@@ -142,3 +142,14 @@ async fn another_sites_page_is_refused_unless_its_origin_is_listed() {
         assert_eq!(answer.headers["access-control-allow-origin"], "https://app.example");
     }
 }
+
+#[tokio::test]
+async fn an_empty_safeguard_is_refused_and_not_left_out() {
+    let standalone = Standalone::start(&[]).await;
+    let (web, client) = (standalone.web(), standalone.client().await);
+    let mut holder = subscribe(&client, "t", KILL).await;
+    assert_eq!(web.post("/v1/topics/t/messages?idempotency_key=", "m").await.status, 400);
+    assert_eq!(web.ask("DELETE", "/v1/topics/t/subscriptions/s?event_id=", "").await.status, 400);
+    publish(&client, "t", 1..=1).await;
+    expect(&mut holder, 1..=1).await;
+}

@@ -90,6 +90,7 @@ async fn a_seek_is_the_next_delivery_and_no_earlier_ack_undoes_it() {
         (Seek::Time(between), 6),
         (Seek::Time(deliveries[4].time()), 5),
         (Seek::Time(UNIX_EPOCH), 1),
+        (Seek::Earliest, 1),
     ] {
         assert_eq!(admin.seek("t", "s", seek).await.unwrap().acked, next - 1);
         deliveries[9].ack();
@@ -159,7 +160,7 @@ async fn what_does_not_exist_is_named_and_not_made() {
             admin.seek("t", "none", Seek::Id(1)).await.unwrap_err(),
             "the subscription \"none\" does not exist",
         ),
-        (admin.abort(99, true).await.unwrap_err(), "there is no procedure 99"),
+        (admin.abort(99).await.unwrap_err(), "there is no procedure 99"),
     ] {
         assert!(
             error.kind() == ErrorKind::NotFound && error.message().contains(words),

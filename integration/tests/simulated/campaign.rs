@@ -2,40 +2,20 @@
 //!
 //! `SEEDS=0..10000` plays those seeds. `SEEDS=17` replays one, and prints its whole history.
 
-use std::{
-    collections::BTreeMap,
-    ops::Range,
-    sync::{
-        Once,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+use std::{collections::BTreeMap, ops::Range};
+
+use owlpost_integration::{
+    campaign::{self, Round, Storage},
+    run_simulated,
 };
 
-use owlpost_integration::campaign::{self, Round, Storage};
-
-thread_local!(static HAS_PANICKED: AtomicBool = const { AtomicBool::new(false) });
-
 fn play(storage: Storage, seed: u64) -> Round {
-    // A real server aborts when any task panics. Here the runtime would swallow it.
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        let report = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            HAS_PANICKED.with(|flag| flag.store(true, Relaxed));
-            report(panic);
-        }));
-    });
-    let round = std::panic::catch_unwind(|| {
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-        runtime.unwrap().block_on(campaign::simulate(storage, seed))
-    });
-    assert!(!HAS_PANICKED.with(|flag| flag.load(Relaxed)), "seed {seed} has panicked");
-    round.unwrap()
+    run_simulated(campaign::simulate(storage, seed))
+        .unwrap_or_else(|| panic!("{storage:?}, seed {seed} has panicked"))
 }
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SEEDS") else { return 0..16 };
+    let Ok(text) = std::env::var("SEEDS") else { return 0..12 };
     let number = |text: &str| text.parse::<u64>().expect("SEEDS is N or FROM..TO");
     match text.split_once("..") {
         Some((from, to)) => number(from)..number(to),

@@ -188,9 +188,10 @@ async fn a_resume_that_nobody_polls_blocks_no_other_request() {
 
 #[tokio::test(start_paused = true)]
 async fn each_limit_is_a_clear_refusal() {
-    let world =
-        Simulation::start(1, |c| (c.max_topics, c.max_subscriptions, c.max_producers) = (1, 1, 1))
-            .await;
+    let world = Simulation::start(1, |c| {
+        (c.max_topics, c.max_subscriptions_per_topic, c.max_producers) = (1, 1, 1)
+    })
+    .await;
     let client = world.client();
     let _subscription = client.subscribe("t", "s").await.unwrap();
     client.publish("t", "").await.unwrap();

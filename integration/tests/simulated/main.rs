@@ -6,6 +6,8 @@ mod admin;
 mod campaign;
 mod cluster;
 mod embedded;
+mod fixtures;
+mod fuzzing;
 mod procedures;
 mod retention;
 mod support;

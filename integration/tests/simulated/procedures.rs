@@ -83,7 +83,7 @@ async fn a_move_completes_whenever_its_executor_crashes() {
 async fn a_drain_completes_whenever_its_executor_crashes() {
     crash_everywhere(drain(1), async |world, admin| {
         assert_eq!(loads(world).await[1], 0);
-        assert!(admin.hubs().await.unwrap().iter().any(|hub| hub.is_draining));
+        assert!(admin.hubs().await.unwrap().iter().any(|hub| hub.is_drained));
     })
     .await;
 }
@@ -168,18 +168,18 @@ async fn stuck_procedures_say_why_and_are_rolled_back_or_bypassed() {
 
     let moving = stuck(move_a_to(2)).await;
     assert!(moving.problem.unwrap().contains("hub-c:1"));
-    assert_eq!(admin.abort(moving.id, false).await.unwrap_err().kind(), ErrorKind::Busy);
-    admin.abort(moving.id, true).await.unwrap();
+    assert_eq!(admin.abort_if_queued(moving.id).await.unwrap_err().kind(), ErrorKind::Busy);
+    admin.abort(moving.id).await.unwrap();
     assert_eq!(soon(admin.wait(moving.id)).await.unwrap().status, ProcedureStatus::Failed);
     assert_eq!(world.owner("a").await, Some(1));
 
     let child = stuck(drain(1)).await;
-    admin.abort(child.id, true).await.unwrap();
+    admin.abort(child.id).await.unwrap();
     assert_eq!(
         soon(admin.wait(child.parent.unwrap())).await.unwrap().status,
         ProcedureStatus::Failed
     );
-    assert!(!admin.hubs().await.unwrap()[1].is_draining);
+    assert!(!admin.hubs().await.unwrap()[1].is_drained);
     assert_eq!(loads(&world).await[2], 0, "a topic is left waiting for the dead hub");
 
     let (draining, mut how) = (stuck(drain(2)).await, Bypass::default());

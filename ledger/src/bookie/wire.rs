@@ -131,7 +131,7 @@ impl fmt::Display for Status {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Reply {
+pub(crate) struct Reply {
     pub(super) tag: Tag,
     /// The entries that were read, as stored.
     pub(super) result: Result<Vec<Bytes>, Status>,
@@ -139,7 +139,7 @@ pub(super) struct Reply {
 
 impl Reply {
     /// Decodes a frame that has lost its length. `None` if it is malformed.
-    pub(super) fn decode(mut frame: Bytes) -> Option<Self> {
+    pub(crate) fn decode(mut frame: Bytes) -> Option<Self> {
         let [_version, opcode, _, _] = frame.try_get_u32().ok()?.to_be_bytes();
         let status = Status(frame.try_get_i32().ok()?);
         let ledger = LedgerId(frame.try_get_u64().ok()?);

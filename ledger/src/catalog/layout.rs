@@ -10,14 +10,14 @@ const FACTORY_PACKAGE: &str = "org.apache.bookkeeper.meta.";
 pub(super) const SHORT_ID_END: u64 = i32::MAX as u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Layout {
+pub(crate) enum Layout {
     Hierarchical,
     LongHierarchical,
 }
 
 impl Layout {
     /// Reads the cluster's `LAYOUT` node.
-    pub(super) fn parse(content: &[u8]) -> Result<Self> {
+    pub(crate) fn parse(content: &[u8]) -> Result<Self> {
         let text = String::from_utf8_lossy(content);
         let factory = text.trim_end().strip_prefix("2\n");
         match factory.and_then(|factory| factory.strip_prefix(FACTORY_PACKAGE)) {

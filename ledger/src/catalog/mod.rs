@@ -1,8 +1,8 @@
 //! Where ledgers and bookies are recorded: in ZooKeeper, or in a simulation of it.
 
-mod layout;
+pub(crate) mod layout;
 mod records;
-mod roster;
+pub(crate) mod roster;
 mod session;
 mod zookeeper;
 

@@ -96,7 +96,7 @@ struct Endpoint {
 }
 
 /// Where the bookie that registered as `name`, with `content`, serves ledgers.
-fn address(name: &str, content: &[u8]) -> Option<String> {
+pub(crate) fn address(name: &str, content: &[u8]) -> Option<String> {
     if content.is_empty() {
         return Some(name.into());
     }

@@ -16,6 +16,9 @@
 //! ```
 
 mod bookie;
+mod dump;
+#[doc(hidden)]
+pub mod fuzz;
 mod script;
 mod zookeeper;
 

@@ -15,7 +15,7 @@ use crate::{
 pub(super) struct SimulatedZooKeeper {
     pub(super) records: BTreeMap<LedgerId, (Vec<u8>, Version)>,
     pub(super) is_down: bool,
-    ids: u64,
+    pub(super) ids: u64,
 }
 
 fn unavailable() -> Error {

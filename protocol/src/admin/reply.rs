@@ -7,10 +7,11 @@ use std::{
 };
 
 use super::Retention;
-use crate::{AttachmentNumber, MessageId, Mode};
+use crate::{AttachmentNumber, Error, ErrorKind, MessageId, Mode};
 
 /// The answer to an admin call: whatever it was about.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub struct AdminReply {
     /// Hubs.
@@ -54,7 +55,7 @@ pub struct HubInfo {
     /// It runs the procedures and chores.
     pub is_executor: bool,
     /// It has been drained, and is given no topics.
-    pub is_draining: bool,
+    pub is_drained: bool,
     /// It is shutting down.
     pub is_leaving: bool,
     /// It cannot reach enough bookies.
@@ -65,7 +66,7 @@ impl HubInfo {
     /// `leaving`, `unfit`, `drained` or `ready`: the first that is so.
     pub fn state(&self) -> &'static str {
         let states =
-            [(self.is_leaving, "leaving"), (self.is_unfit, "unfit"), (self.is_draining, "drained")];
+            [(self.is_leaving, "leaving"), (self.is_unfit, "unfit"), (self.is_drained, "drained")];
         states.into_iter().find(|(is_so, _)| *is_so).map_or("ready", |(_, state)| state)
     }
 }
@@ -172,6 +173,21 @@ pub struct ProcedureInfo {
     pub submitted: Option<SystemTime>,
     /// When it finished.
     pub finished: Option<SystemTime>,
+}
+
+impl ProcedureInfo {
+    /// Makes an error of a procedure that has finished without succeeding.
+    ///
+    /// # Errors
+    /// [`ErrorKind::ProcedureFailed`], with the reason.
+    pub fn into_result(self) -> Result<Self, Error> {
+        if self.finished.is_none() || self.status == ProcedureStatus::Succeeded {
+            return Ok(self);
+        }
+        let why = self.problem.unwrap_or_else(|| format!("it was {}", self.status));
+        let why = format!("procedure {} did not {}: {why}", self.id, self.description);
+        Err(Error::in_doubt(ErrorKind::ProcedureFailed, why))
+    }
 }
 
 /// How far a procedure is.

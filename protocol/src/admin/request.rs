@@ -6,6 +6,7 @@ use crate::{MessageId, SubscriberId, Topic};
 
 /// An admin call.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub enum AdminRequest {
     /// Lists the live hubs.
@@ -31,6 +32,7 @@ pub enum AdminRequest {
 
 /// An admin call about one topic. All but `Subscriptions` and `Seek` are answered with its description.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub enum TopicRequest {
     /// Changes nothing.
@@ -59,6 +61,7 @@ pub enum TopicRequest {
 
 /// An admin call about procedures. It is answered with those concerned.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub enum ProcedureRequest {
     /// Starts a procedure, unless one has been started with this nonce.
@@ -137,9 +140,13 @@ impl Default for Page {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Seek {
+    /// The oldest message that the topic has.
+    Earliest,
+    /// The next message to be published.
+    Latest,
     /// This message, which the topic must still have, or the one after its last.
     Id(MessageId),
-    /// The first message at or after this time, of those that the topic has or will get.
+    /// The topic's first message at or after this time. If it has none, the next to be published.
     Time(SystemTime),
 }
 
@@ -155,13 +162,19 @@ pub struct Retention {
 }
 
 /// How far a bypass may go.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Bypass {
-    /// How long to wait for a step that is running. The hub waits at most 5 s.
+    /// How long to wait for a step that is running. The hub waits at most 5 s, which is the default.
     pub wait: Duration,
     /// After that wait, cut the step short.
     pub force: bool,
     /// Bypass its unfinished descendants too. Otherwise it must have none.
     pub recursive: bool,
+}
+
+impl Default for Bypass {
+    fn default() -> Self {
+        Self { wait: Duration::from_secs(5), force: false, recursive: false }
+    }
 }

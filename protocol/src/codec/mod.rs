@@ -7,7 +7,7 @@ pub use read::{FrameDecoder, FrameError, FrameReader, TLS_HANDSHAKE};
 use tokio::io::{AsyncRead, AsyncWrite};
 pub use write::WriteBuffer;
 
-const PREFIX_BYTES: usize = 4;
+pub(crate) const PREFIX_BYTES: usize = 4;
 
 /// A byte stream that frames can travel on: TCP, TLS, or a simulated network.
 pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin + 'static {}

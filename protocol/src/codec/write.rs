@@ -59,6 +59,16 @@ impl WriteBuffer {
         self.len == 0
     }
 
+    /// The frames again, without their length prefixes.
+    pub fn into_frames(mut self) -> impl Iterator<Item = Bytes> {
+        self.pieces.push_back(self.tail.into());
+        let mut rest = Bytes::from(self.pieces.make_contiguous().concat());
+        std::iter::from_fn(move || {
+            let length = rest.try_get_u32().ok()?;
+            Some(rest.split_to(length as usize))
+        })
+    }
+
     /// Writes everything and flushes. If the future is dropped, the stream is left inside a frame
     /// and must be closed.
     pub async fn write_to(mut self, writer: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {

@@ -9,8 +9,8 @@ use crate::{
 };
 
 pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
-    let hub = |HubInfo { address, topics, is_executor, is_draining, is_leaving, is_unfit }| {
-        row::Hub { address, topics, is_executor, is_draining, is_leaving, is_unfit }
+    let hub = |HubInfo { address, topics, is_executor, is_drained, is_leaving, is_unfit }| {
+        row::Hub { address, topics, is_executor, is_drained, is_leaving, is_unfit }
     };
     let topic = |info: TopicInfo| row::Topic {
         name: info.name,
@@ -66,8 +66,8 @@ pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
 }
 
 pub(super) fn decode(reply: wire::AdminReply) -> AdminReply {
-    let hub = |row::Hub { address, topics, is_executor, is_draining, is_leaving, is_unfit }| {
-        HubInfo { address, topics, is_executor, is_draining, is_leaving, is_unfit }
+    let hub = |row::Hub { address, topics, is_executor, is_drained, is_leaving, is_unfit }| {
+        HubInfo { address, topics, is_executor, is_drained, is_leaving, is_unfit }
     };
     let topic = |row: row::Topic| TopicInfo {
         name: row.name,

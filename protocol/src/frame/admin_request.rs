@@ -34,6 +34,8 @@ fn encode_topic_request(request: TopicRequest) -> Call {
         TopicRequest::Seek(subscriber, seek) => Call::Seek(call::Seek {
             subscriber_id: subscriber.to_string(),
             target: Some(match seek {
+                Seek::Earliest => Target::TimeMicros(0),
+                Seek::Latest => Target::TimeMicros(u64::MAX),
                 Seek::Id(id) => Target::Id(id),
                 Seek::Time(time) => Target::TimeMicros(micros(time)),
             }),

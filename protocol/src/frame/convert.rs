@@ -112,6 +112,10 @@ pub(super) fn time(micros: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_micros(micros)
 }
 
+pub(super) fn ill_formed(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Protocol, format!("the server sent an ill-formed frame: {cause}"))
+}
+
 /// A successful response with nothing in it yet.
 pub(super) fn response(txn_id: u64) -> wire::PubSubResponse {
     wire::PubSubResponse { txn_id, ..Default::default() }

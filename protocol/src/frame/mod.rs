@@ -6,6 +6,7 @@ mod client;
 mod convert;
 mod server;
 pub mod stock;
+pub mod stock_hub;
 
 pub use client::{ClientFrame, Flow, Received, Route};
 pub use server::ServerFrame;

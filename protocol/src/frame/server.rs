@@ -7,7 +7,10 @@ use prost::Message as _;
 
 use super::{
     REVISION, admin_reply,
-    convert::{error_from_wire, millis, reason_from_wire, reason_to_wire, response, stock_refusal},
+    convert::{
+        error_from_wire, ill_formed, millis, reason_from_wire, reason_to_wire, response,
+        stock_refusal,
+    },
 };
 use crate::{
     Attached, Batch, EndReason, Error, ErrorKind, Handle, Published, Records, Reply,
@@ -82,10 +85,7 @@ impl ServerFrame {
     /// [`ErrorKind::Unsupported`] for a stock server's frame, and [`ErrorKind::Protocol`] for one
     /// that is ill-formed.
     pub fn decode(frame: Bytes) -> Result<(u64, Self), Error> {
-        let broken = |cause: &dyn std::fmt::Display| {
-            Error::new(ErrorKind::Protocol, format!("the server sent an ill-formed frame: {cause}"))
-        };
-        let frame = wire::PubSubResponse::decode(frame).map_err(|cause| broken(&cause))?;
+        let frame = wire::PubSubResponse::decode(frame).map_err(ill_formed)?;
         let extension = frame.extension.ok_or_else(|| {
             let why = "the server speaks Hedwig's protocol without Owlpost's extensions";
             Error::new(ErrorKind::Unsupported, why)
@@ -113,10 +113,10 @@ impl ServerFrame {
                 Self::Reply(Err(error_from_wire(refusal, frame.status_msg.unwrap_or_default())))
             }
             Extension::Delivery(delivery) => {
-                let records = Records::parse(frame.records.unwrap_or_default())
-                    .map_err(|cause| broken(&cause))?;
+                let records =
+                    Records::parse(frame.records.unwrap_or_default()).map_err(ill_formed)?;
                 if delivery.first_id.checked_add(records.count()).is_none() {
-                    return Err(broken(&"its message ids overflow"));
+                    return Err(ill_formed("its message ids overflow"));
                 }
                 let batch = Batch::new(delivery.first_id, delivery.time_micros, records);
                 Self::Delivery(delivery.handles.into_iter().map(Handle).collect(), batch)

@@ -82,12 +82,10 @@ impl Relay {
         let forwarder = Forwarder::new(self.clone(), credit, slot);
         // Boxed, or an idle attachment's task would keep the room that the request takes.
         let response = Box::pin(self.send(Request::new(operation).with_token(token)));
-        Ok((forwarder.clone(), async move {
-            match response.await? {
-                Response::Attached(attachment) => Ok(forwarder.connect(attachment)),
-                _ => Err(mismatch()),
-            }
-        }))
+        Ok((
+            forwarder.clone(),
+            async move { Ok(forwarder.connect(response.await?.into_attachment()?)) },
+        ))
     }
 }
 

@@ -78,11 +78,12 @@ impl EventId {
         Texts { text: String::with_capacity(rest.len() + 32), rest, names }
     }
 
-    /// The id once attachment `number` has been made, and starts at `next_id`.
+    /// The id once attachment `number` has been made, and starts at `next_id`. That is 0 at a stock hub,
+    /// which goes on from the last message passed.
     pub(super) fn attached(self, number: AttachmentNumber, next_id: MessageId) -> Self {
         let first = if self.first == AttachmentNumber::default() { number } else { self.first };
         Self {
-            position: Position { id: next_id.saturating_sub(1), number },
+            position: Position { id: next_id.checked_sub(1).unwrap_or(self.position.id), number },
             latest: number,
             first,
             ..self

@@ -197,6 +197,10 @@ impl<T: Clone + Send + Sync> Outlet for WebOutlet<T> {
     fn deliver(&mut self, piece: Batch) {
         let Some(permit) = self.permit.take() else { return };
         self.relay.server.meters().delivered(piece.records.count());
+        // Only a stock hub's numbers have epoch 0. It does not say where delivery starts, so that is no gap.
+        if self.id.position.number.epoch() == 0 && self.id.position.id == 0 {
+            self.id = self.id.at(piece.first_id - 1);
+        }
         let after = self.id.at(piece.end_id() - 1);
         let news = News::Messages(std::mem::replace(&mut self.id, after), piece);
         permit.send(Box::new((self.tag.clone(), news)));

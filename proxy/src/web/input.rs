@@ -63,6 +63,14 @@ impl Query {
         self.all(name).find(|value| !value.is_empty())
     }
 
+    /// A value that makes a request safer. An empty one is a script's mistake, and must not count as none.
+    pub(super) fn guard(&self, name: &str) -> Result<Option<&str>, Error> {
+        match self.all(name).next() {
+            Some("") => Err(invalid(format!("`{name}` is empty"))),
+            value => Ok(value),
+        }
+    }
+
     pub(super) fn parse<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>, Error> {
         self.text(name).map(|text| parse(name, text)).transpose()
     }

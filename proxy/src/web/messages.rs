@@ -6,7 +6,7 @@ use axum::{
     http::{HeaderMap, StatusCode},
 };
 use owlpost::{Error, MAX_MESSAGE_BYTES, Message, Response, SubscriberId, Topic};
-use owlpost_protocol::{Ack, Operation, Publish, Unsubscribe};
+use owlpost_protocol::{Ack, IdempotencyKey, Operation, Publish, Unsubscribe};
 use owlpost_server::http::Refusal;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -16,7 +16,6 @@ use super::{
     event_id::EventId,
     input::{self, JsonBody, Query, Segments, invalid},
 };
-use crate::relay::mismatch;
 
 /// Each one added encodes them all again.
 const MAX_PROPERTIES: usize = 128;
@@ -29,8 +28,11 @@ pub(super) async fn publish(
     body: Body,
 ) -> Result<Json<Value>, Refusal> {
     // The WebSocket's spelling is a natural guess, and ignoring it would store a message twice.
-    let (topic, key) =
-        (Topic::new(topic)?, input::idempotency_key(&headers)?.or(query.parse("idempotency_key")?));
+    let (topic, key) = (
+        Topic::new(topic)?,
+        input::idempotency_key(&headers)?
+            .or(query.guard("idempotency_key")?.map(IdempotencyKey::new).transpose()?),
+    );
     let pairs = query.all("property").map(|pair| pair.split_once('='));
     let properties = pairs
         .collect::<Option<Vec<_>>>()
@@ -56,12 +58,8 @@ pub(super) fn with_properties(
 }
 
 pub(super) fn receipt(response: Response) -> Result<Value, Error> {
-    match response {
-        Response::Published(batch) => {
-            Ok(json!({ "id": batch.first_id, "duplicate": batch.duplicate }))
-        }
-        _ => Err(mismatch()),
-    }
+    let batch = response.into_published()?;
+    Ok(json!({ "id": batch.first_id, "duplicate": batch.duplicate }))
 }
 
 #[derive(Deserialize)]
@@ -94,7 +92,7 @@ pub(super) async fn unsubscribe(
     query: Query,
 ) -> Result<StatusCode, Refusal> {
     let (topic, subscriber) = names.subscription()?;
-    caller.call(unsubscribe_of(topic, subscriber, query.text("event_id"))?).await?;
+    caller.call(unsubscribe_of(topic, subscriber, query.guard("event_id")?)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

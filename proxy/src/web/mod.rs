@@ -1,6 +1,6 @@
 //! Adapts HTTP, server-sent events and WebSocket to the relay.
 
-mod admin;
+pub(crate) mod admin;
 mod caller;
 mod envelope;
 mod event;

@@ -44,7 +44,11 @@ impl Share {
 
 impl Inbox {
     pub(super) fn push(&self, batch: Batch, share: Share) {
-        self.change(|batches| batches.push_back((batch, share)));
+        self.change(|batches| {
+            // Most attachments never have a second waiting, and a proxy has very many.
+            batches.reserve_exact(usize::from(batches.capacity() == 0));
+            batches.push_back((batch, share));
+        });
     }
 
     pub(super) fn end(&self, reason: EndReason) {

@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use owlpost_protocol::{
@@ -21,6 +22,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::attachment::{Inbox, Registration, Share};
 use crate::{EndReason, Error, ErrorKind, Outcome, Request, Response, request::mismatch};
+
+/// One topic can be unavailable while others are well. Their answers come within this time.
+const REFUSALS_TOLERATED_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Connection {
@@ -41,8 +45,8 @@ struct State {
     last_written_txn_id: u64,
     waiters: BTreeMap<u64, oneshot::Sender<Result<Reply, Error>>>,
     inboxes: HashMap<Handle, Arc<Inbox>>,
-    /// How many answers in a row have been *unavailable*.
-    unavailable_streak: usize,
+    /// How many answers in a row have been *unavailable*, and since when.
+    refusals: Option<(usize, Instant)>,
     failure: Option<Error>,
 }
 
@@ -58,7 +62,9 @@ impl State {
     /// that is cut off from the hubs keeps its heartbeat, and only a new dial reaches another.
     fn is_useless(&self) -> bool {
         let is_unanswered = |handle: &Handle| self.waiters.contains_key(&handle.0);
-        self.unavailable_streak > self.waiters.len() && self.inboxes.keys().all(is_unanswered)
+        let Some((count, since)) = self.refusals else { return false };
+        let has_lasted = count > self.waiters.len() && since.elapsed() >= REFUSALS_TOLERATED_FOR;
+        (self.waiters.is_empty() || has_lasted) && self.inboxes.keys().all(is_unanswered)
     }
 
     /// Queues `frame` as a new transaction.
@@ -194,8 +200,9 @@ impl Connection {
                 }
                 let is_unavailable =
                     result.as_ref().is_err_and(|e| e.kind() == ErrorKind::Unavailable);
-                state.unavailable_streak =
-                    if is_unavailable { state.unavailable_streak + 1 } else { 0 };
+                state.refusals = is_unavailable.then(|| {
+                    state.refusals.map_or((1, Instant::now()), |(count, since)| (count + 1, since))
+                });
                 let waiter = state.waiters.remove(&txn_id);
                 let is_useless = state.is_useless();
                 drop(state);

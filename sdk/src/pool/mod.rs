@@ -3,6 +3,8 @@
 mod attachment;
 mod connection;
 mod driver;
+mod link;
+mod stock;
 
 use std::{
     collections::BTreeMap,

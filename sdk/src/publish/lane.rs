@@ -28,7 +28,8 @@ struct State {
 
 impl Lane {
     pub(super) fn new(topic: Topic, shared: Arc<Shared>) -> Self {
-        let sequencer = Sequencer::new(shared.id, Backoff::new(shared.random.clone()));
+        let sequencer =
+            Sequencer::new(shared.id, shared.deadline, Backoff::new(shared.random.clone()));
         let state = Mutex::new(State { sequencer, is_driven: false });
         Self { topic, shared, state, has_new_batch: Notify::new() }
     }
@@ -49,12 +50,11 @@ impl Lane {
         }
         let mut state = self.state.lock();
         if state.sequencer.failures > tolerated_failures {
-            let error = Error::new(ErrorKind::Closed, "an earlier message has failed");
+            let error = Error::new(ErrorKind::Stopped, "an earlier message has failed");
             return Err(error.with_topic(&self.topic));
         }
         self.shared.budget.take(cost(message));
-        let (verdict, index) =
-            state.sequencer.push(message, || Instant::now() + self.shared.deadline);
+        let (verdict, index) = state.sequencer.push(message, Instant::now);
         let was_driven = std::mem::replace(&mut state.is_driven, true);
         drop(state);
         if !was_driven {

@@ -49,7 +49,7 @@ impl Publisher {
         Self { lane, tolerated_failures: u64::MAX, waiting: None }
     }
 
-    /// Refuses every message, with [`ErrorKind::Closed`], once one of this client's messages to the
+    /// Refuses every message, with [`ErrorKind::Stopped`], once one of this client's messages to the
     /// topic has failed from now on. What it stores then never has a hole: without this, a message
     /// sent just after a failure can be stored before the application has heard of the failure.
     #[must_use]
@@ -66,7 +66,7 @@ impl Publisher {
     /// Waits for room, and accepts the message. That is not yet durable: await the result for that.
     ///
     /// # Errors
-    /// [`ErrorKind::TooLarge`] or [`ErrorKind::Closed`]. Neither affects other messages.
+    /// [`ErrorKind::TooLarge`], [`ErrorKind::Stopped`] or [`ErrorKind::Closed`]. None affects other messages.
     ///
     /// # Cancellation
     /// If the future is dropped before it completes, the message has not been accepted.

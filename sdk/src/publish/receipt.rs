@@ -40,13 +40,36 @@ impl Receipt {
 /// The fate of one batch, which all of its receipts share.
 #[derive(Debug, Default)]
 pub(super) struct Verdict {
-    result: OnceLock<Result<Published, Error>>,
+    fate: OnceLock<Fate>,
     wakers: Mutex<Vec<Waker>>,
+}
+
+#[derive(Debug)]
+enum Fate {
+    Settled(Result<Published, Error>),
+    /// Each message goes on as a batch of its own.
+    Split(Vec<Arc<Verdict>>),
 }
 
 impl Verdict {
     pub(super) fn settle(&self, result: Result<Published, Error>) {
-        let _ = self.result.set(result);
+        self.decide(Fate::Settled(result));
+    }
+
+    pub(super) fn split(&self, parts: Vec<Arc<Self>>) {
+        self.decide(Fate::Split(parts));
+    }
+
+    /// The verdict that now covers the message at `index`, and its index there.
+    fn follow(mut self: &Arc<Self>, mut index: u64) -> (&Arc<Self>, u64) {
+        while let Some(Fate::Split(parts)) = self.fate.get() {
+            (self, index) = (&parts[index as usize], 0);
+        }
+        (self, index)
+    }
+
+    fn decide(&self, fate: Fate) {
+        let _ = self.fate.set(fate);
         let wakers = std::mem::take(&mut *self.wakers.lock());
         wakers.into_iter().for_each(Waker::wake);
     }
@@ -67,14 +90,16 @@ impl PendingReceipt {
 
     /// Whether awaiting it would return at once.
     pub fn is_ready(&self) -> bool {
-        self.verdict.result.get().is_some()
+        self.result().is_some()
     }
 
     fn result(&self) -> Option<Result<Receipt, Error>> {
-        Some(match self.verdict.result.get()? {
-            Ok(batch) => Ok(Receipt::new(batch, self.index)),
-            Err(error) => Err(error.clone()),
-        })
+        let (verdict, index) = self.verdict.follow(self.index);
+        match verdict.fate.get()? {
+            Fate::Settled(Ok(batch)) => Some(Ok(Receipt::new(batch, index))),
+            Fate::Settled(Err(error)) => Some(Err(error.clone())),
+            Fate::Split(_) => None,
+        }
     }
 }
 
@@ -86,10 +111,15 @@ impl Future for PendingReceipt {
         if let Some(result) = this.result() {
             return Poll::Ready(result);
         }
+        let (verdict, index) = this.verdict.follow(this.index);
+        if !Arc::ptr_eq(verdict, &this.verdict) {
+            *this = Self::new(verdict.clone(), index);
+        }
         let mut wakers = this.verdict.wakers.lock();
         // Checked again under the lock, or the wakers could have been taken in between.
-        if let Some(result) = this.result() {
-            return Poll::Ready(result);
+        if this.verdict.fate.get().is_some() {
+            drop(wakers);
+            return Pin::new(this).poll(cx);
         }
         match this.waker_slot {
             Some(slot) => wakers[slot].clone_from(cx.waker()),

@@ -4,6 +4,9 @@
 //! sequencer waits for every answer that is outstanding, and then goes back to the oldest batch
 //! without a receipt. The owner drops repeats and refuses gaps, so each message is stored once and
 //! in order.
+//!
+//! A stock Hedwig hub does neither, and refuses batches. So it gets one message at a time, and none
+//! that it may have stored already.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -86,6 +89,8 @@ enum Progress {
 #[derive(Debug)]
 pub(super) struct Sequencer {
     producer: ProducerId,
+    /// How long a message may take.
+    patience: Duration,
     /// `None` until a batch needs one.
     epoch: Option<u64>,
     next_number: u64,
@@ -106,9 +111,10 @@ pub(super) struct Sequencer {
 }
 
 impl Sequencer {
-    pub(super) fn new(producer: ProducerId, backoff: Backoff) -> Self {
+    pub(super) fn new(producer: ProducerId, patience: Duration, backoff: Backoff) -> Self {
         Self {
             producer,
+            patience,
             epoch: None,
             next_number: 1,
             numbered: VecDeque::new(),
@@ -127,12 +133,12 @@ impl Sequencer {
     pub(super) fn push(
         &mut self,
         message: &Message,
-        deadline: impl FnOnce() -> Instant,
+        now: impl FnOnce() -> Instant,
     ) -> (Arc<Verdict>, u64) {
         let fits =
             |(builder, _): &(RecordsBuilder, _)| builder.size() + message.size() <= BATCH_BYTES;
         if !self.waiting.back().is_some_and(fits) {
-            let debt = Debt { verdict: Arc::default(), cost: 0, deadline: deadline() };
+            let debt = Debt { verdict: Arc::default(), cost: 0, deadline: now() + self.patience };
             self.waiting.push_back((RecordsBuilder::default(), debt));
         }
         let (builder, debt) = self.waiting.back_mut().expect("a batch was just opened");
@@ -189,12 +195,18 @@ impl Sequencer {
         std::mem::take(&mut self.settled)
     }
 
+    /// Whether the owner has said that it checks no numbers.
+    fn is_unchecked(&self) -> bool {
+        self.lifetime == Some(Duration::ZERO)
+    }
+
     fn settle_stored(&mut self) {
         while let Some(&Numbered { state: Progress::Stored(published), .. }) = self.numbered.front()
         {
             self.settled.extend(self.numbered.pop_front().map(|b| b.debt.settle(Ok(published))));
-            self.window = MAX_PIPELINED_BATCHES.min(2 * self.window);
             self.lifetime = Some(published.producer_lifetime);
+            self.window =
+                if self.is_unchecked() { 1 } else { MAX_PIPELINED_BATCHES.min(2 * self.window) };
             self.last_failure = None;
             self.backoff.reset();
         }
@@ -214,6 +226,12 @@ impl Sequencer {
                 && self.numbered.iter().all(was_never_stored)
             {
                 self.renumber();
+            } else if error.kind() == ErrorKind::Unsupported
+                && oldest.records.count() > 1
+                && self.numbered.len() == 1
+                && was_never_stored(oldest)
+            {
+                self.split_only_batch();
             } else if !error.kind().is_transient() {
                 return self.give_up(&error);
             } else {
@@ -245,6 +263,21 @@ impl Sequencer {
             batch.first = self.next_number;
             self.next_number += batch.records.count();
         }
+    }
+
+    /// Queues the refused batch's messages again, each as a batch of its own.
+    fn split_only_batch(&mut self) {
+        let Some(Numbered { records, debt, .. }) = self.numbered.pop_front() else { return };
+        let messages: Vec<_> = records.into_iter().collect();
+        let parts: Vec<Arc<Verdict>> = messages.iter().map(|_| Arc::default()).collect();
+        for (message, verdict) in messages.iter().zip(parts.iter().cloned()).rev() {
+            let mut builder = RecordsBuilder::default();
+            builder.push(message);
+            let debt = Debt { verdict, cost: cost(message), deadline: debt.deadline };
+            self.waiting.push_front((builder, debt));
+        }
+        debt.verdict.split(parts);
+        self.renumber();
     }
 
     /// Fails the oldest batch and all behind it. The next epoch fences any copies still travelling.
@@ -289,9 +322,13 @@ impl Sequencer {
             if may_grow && index >= max_partial {
                 return Step::Wait;
             }
-            let Some((builder, debt)) = self.waiting.pop_front() else {
+            let Some((builder, mut debt)) = self.waiting.pop_front() else {
                 return if index == 0 { Step::Idle } else { Step::Wait };
             };
+            if self.is_unchecked() {
+                // Taken one by one, a long queue would fail although the hub is well.
+                debt.deadline = now + self.patience;
+            }
             let (records, first) = (builder.finish(), self.next_number);
             self.next_number += records.count();
             let state = Progress::ToSend;

@@ -33,7 +33,8 @@ impl Delivery {
         self.message.properties()
     }
 
-    /// When the hub accepted it. Times never fall within a topic.
+    /// When the hub accepted it. Times never fall within a topic. A stock Hedwig hub keeps none, and
+    /// this is then the start of 1970.
     pub fn time(&self) -> SystemTime {
         self.time
     }

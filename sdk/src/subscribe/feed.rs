@@ -146,7 +146,10 @@ impl Feed {
     fn adopt(&mut self, attachment: Attachment) {
         let attachment = Arc::new(attachment);
         self.attached = attachment.attached().clone();
-        self.next_id = self.attached.next_id;
+        // A stock hub does not say where delivery starts.
+        if self.attached.next_id > 0 {
+            self.next_id = self.attached.next_id;
+        }
         self.acks.iter().for_each(|acks| acks.move_to(&attachment));
         let (messages, time) = (RecordsIter::default(), SystemTime::UNIX_EPOCH);
         self.state = State::Attached(Flowing { attachment, messages, time, owed_credit: 0 });
@@ -216,8 +219,9 @@ impl Flowing {
             self.attachment.grant(std::mem::take(&mut self.owed_credit));
         }
         let expected = std::mem::replace(next_id, batch.first_id);
-        let gap =
-            (batch.first_id > expected).then(|| Gap { first: expected, last: batch.first_id - 1 });
+        // Before the first message from a stock hub, nothing is expected.
+        let is_gap = expected > 0 && batch.first_id > expected;
+        let gap = is_gap.then(|| Gap { first: expected, last: batch.first_id - 1 });
         self.time = batch.time();
         self.messages = batch.records.into_iter();
         gap.map(Break::Gap)

@@ -13,7 +13,8 @@ use owlpost_protocol::{Ack, Attach, HolderId, Operation, Position, Ticket};
 
 use super::{Break, DEFAULT_BUFFER_BYTES, Delivery, feed::Feed};
 use crate::{
-    AttachmentNumber, Client, Error, MessageId, Mode, Preferences, Start, SubscriberId, Topic,
+    AttachmentNumber, Client, Error, ErrorKind, MessageId, Mode, Preferences, Start, SubscriberId,
+    Topic,
 };
 
 /// Configures a subscription. Await it to attach.
@@ -111,13 +112,13 @@ impl IntoFuture for SubscriptionBuilder {
             let (topic, subscriber) = (attach.topic.clone(), attach.subscriber.clone());
             let credit = attach.credit;
             let feed = Feed::open(self.client, Operation::Attach(Box::new(attach)), credit).await?;
-            let (is_new, start_id) = (feed.attached.created, feed.attached.next_id);
+            let (was_created, start_id) = (feed.attached.created, feed.attached.next_id);
             let auto_ack = self.auto_ack;
             Ok(Subscription {
                 feed,
                 topic,
                 subscriber,
-                is_new,
+                was_created,
                 start_id,
                 auto_ack,
                 handed_out: None,
@@ -137,7 +138,7 @@ pub struct Subscription {
     feed: Feed,
     topic: Topic,
     subscriber: SubscriberId,
-    is_new: bool,
+    was_created: bool,
     start_id: MessageId,
     auto_ack: bool,
     /// What the next poll acknowledges, with automatic acks.
@@ -151,11 +152,11 @@ impl Subscription {
     }
 
     /// Whether attaching created the subscription.
-    pub fn is_new(&self) -> bool {
-        self.is_new
+    pub fn was_created(&self) -> bool {
+        self.was_created
     }
 
-    /// Where delivery started.
+    /// Where delivery started, or 0 at a stock Hedwig hub, which does not say.
     pub fn start_id(&self) -> MessageId {
         self.start_id
     }
@@ -173,7 +174,7 @@ impl Subscription {
     /// Waits until every ack made so far is durable. It works while the stream is interrupted too.
     ///
     /// # Errors
-    /// [`Superseded`](crate::ErrorKind::Superseded) once another holder has attached.
+    /// [`ErrorKind::Superseded`] once another holder has attached.
     pub async fn flush(&self) -> Result<(), Error> {
         let Some(acks) = &self.feed.acks else { return Ok(()) };
         let ack = Ack::new(self.topic.clone(), self.subscriber.clone(), acks.position());
@@ -182,16 +183,21 @@ impl Subscription {
 
     /// [Flushes](Self::flush), and then lets go of the subscription, which stays for the next
     /// holder. It lets go even if the flush fails.
+    ///
+    /// A stock Hedwig hub cannot flush, so there it only waits until the hub has read the acks.
     pub async fn close(mut self) -> Result<(), Error> {
         let flushed = self.flush().await;
         self.feed.detach().await;
-        flushed
+        flushed.or_else(|error| match error.kind() {
+            ErrorKind::Unsupported => Ok(()),
+            _ => Err(error),
+        })
     }
 
     /// Deletes the subscription.
     ///
     /// # Errors
-    /// [`Superseded`](crate::ErrorKind::Superseded), and nothing is deleted, once another holder has
+    /// [`ErrorKind::Superseded`], and nothing is deleted, once another holder has
     /// attached.
     pub async fn unsubscribe(mut self) -> Result<(), Error> {
         self.feed.finish_resuming().await;

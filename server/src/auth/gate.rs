@@ -11,6 +11,7 @@ use super::{Claims, Keys, unauthenticated};
 const MAX_CACHED_BYTES: usize = 16 << 20;
 
 /// Knows the tokens with which the hubs call each other.
+#[doc(hidden)]
 pub trait Insiders: fmt::Debug + Send + Sync + 'static {
     /// `None` if the token is not of their kind. Otherwise, whether it may do everything.
     fn judge(&self, token: &Token) -> Option<Result<(), Error>>;
@@ -56,11 +57,13 @@ impl Gate {
 
     /// The same gate, which also lets `insiders` in.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_insiders(self, insiders: Arc<dyn Insiders>) -> Self {
         Self { insiders: Some(insiders), ..self }
     }
 
     /// Whether it lets everything in.
+    #[doc(hidden)]
     pub fn is_open(&self) -> bool {
         self.checks.is_none()
     }
@@ -78,6 +81,7 @@ impl Gate {
     }
 
     /// That token.
+    #[doc(hidden)]
     pub fn anonymous_token(&self) -> Option<Token> {
         self.anonymous.read().clone()
     }

@@ -45,7 +45,9 @@ impl From<Error> for Refusal {
             Unauthenticated => StatusCode::UNAUTHORIZED,
             Forbidden => StatusCode::FORBIDDEN,
             NotFound => StatusCode::NOT_FOUND,
-            AlreadyExists | Busy | Killed | Superseded | StaleTicket => StatusCode::CONFLICT,
+            AlreadyExists | Busy | Killed | Superseded | StaleTicket | ProcedureFailed => {
+                StatusCode::CONFLICT
+            }
             Deleted => StatusCode::GONE,
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             KeyReused => StatusCode::UNPROCESSABLE_ENTITY,

@@ -1,13 +1,14 @@
 //! `owlpost admin`.
 
+mod cells;
 mod rows;
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use owlpost::{
     Client, Error,
-    admin::{Admin, Bypass, Page, ProcedureInfo, ProcedureStatus, Task},
+    admin::{Admin, Bypass, Page, ProcedureInfo, Task},
 };
 use rows::RetentionOf;
 use tokio::time::timeout;
@@ -55,7 +56,7 @@ async fn carry_out(client: &Client, args: &AdminArgs) -> Result<()> {
         AdminCommand::Seek { topic, name, to } => {
             print(&[admin.seek(topic, name, *to).await?], json)
         }
-        AdminCommand::Retention { topic, age, size } => {
+        AdminCommand::Retention { topic, max_age: age, max_size: size } => {
             let mut info = admin.topic(topic).await?;
             if age.is_some() || size.is_some() {
                 let mut own = info.own_retention;
@@ -76,15 +77,17 @@ async fn carry_out(client: &Client, args: &AdminArgs) -> Result<()> {
         }
         AdminCommand::Abort { id, only_queued } => {
             let root = root_of(admin, *id).await?;
-            admin.abort(*id, !only_queued).await?;
-            print(
-                &[if args.no_wait {
-                    admin.procedure(root).await?
-                } else {
-                    follow(admin, root).await?
-                }],
-                json,
-            )
+            if *only_queued {
+                admin.abort_if_queued(*id).await?
+            } else {
+                admin.abort(*id).await?
+            }
+            let info = if args.no_wait {
+                admin.procedure(root).await?
+            } else {
+                follow(admin, root).await?
+            };
+            print(&[info], json)
         }
         AdminCommand::Bypass { id, wait, force, recursive } => {
             let (root, mut how) = (root_of(admin, *id).await?, Bypass::default());
@@ -144,11 +147,7 @@ async fn perform(admin: &Admin, task: Task, args: &AdminArgs) -> Result<()> {
     if !args.no_wait {
         info = follow(admin, info.id).await?;
     }
-    if info.finished.is_some() && info.status != ProcedureStatus::Succeeded {
-        let why = info.problem.unwrap_or_else(|| format!("it was {}", info.status));
-        bail!("procedure {} did not {}: {why}", info.id, info.description);
-    }
-    print(&[info], args.json)
+    print(&[info.into_result()?], args.json)
 }
 
 /// Waits for a procedure, and tells of each change meanwhile.

@@ -1,72 +1,74 @@
-//! The columns of each listing.
+//! The columns of each listing. Their JSON is that of the proxy's admin routes.
 
 use owlpost::{
     Mode,
     admin::{HubInfo, ProcedureInfo, SubscriptionInfo, TakeoverInfo, TopicInfo},
 };
+use owlpost_proxy::rows;
+use serde_json::Value;
 
-use crate::table::{Cell, Row};
-
-fn yes_or_no(is_so: bool) -> Cell {
-    Cell::new(if is_so { "yes" } else { "no" }, is_so)
-}
+use super::cells::{duration, maybe, name, size, time, yes_or_no};
+use crate::table::Row;
 
 impl Row for HubInfo {
     const COLUMNS: &[&str] = &["hub", "state", "topics", "executor"];
 
-    fn cells(&self) -> Vec<Cell> {
+    fn cells(&self) -> Vec<String> {
         vec![
-            Cell::plain(&*self.address),
-            Cell::plain(self.state()),
-            Cell::plain(self.topics),
+            self.address.clone(),
+            self.state().into(),
+            self.topics.to_string(),
             yes_or_no(self.is_executor),
         ]
+    }
+
+    fn json(&self) -> Value {
+        rows::hub(self)
     }
 }
 
 impl Row for TopicInfo {
-    const COLUMNS: &[&str] = &[
-        "topic",
-        "owner",
-        "first_id",
-        "last_id",
-        "size_bytes",
-        "subscriptions",
-        "backlog",
-        "problem",
-    ];
+    const COLUMNS: &[&str] =
+        &["topic", "owner", "first_id", "last_id", "size", "subscriptions", "backlog", "problem"];
 
-    fn cells(&self) -> Vec<Cell> {
+    fn cells(&self) -> Vec<String> {
         let known = |value| Some(value).filter(|_| self.problem.is_none());
         vec![
-            Cell::name(&self.name),
-            Cell::maybe(self.owner.as_deref(), Cell::plain),
-            Cell::maybe(known(self.first_id).filter(|first| *first <= self.last_id), Cell::plain),
-            Cell::maybe(known(self.last_id), Cell::plain),
-            Cell::maybe(known(self.bytes), Cell::bytes),
-            Cell::maybe(known(self.subscriptions), Cell::plain),
-            Cell::maybe(known(self.backlog), Cell::plain),
-            Cell::maybe(self.problem.as_deref(), Cell::plain),
+            name(&self.name),
+            maybe(self.owner.as_ref()),
+            maybe(known(self.first_id).filter(|first| *first <= self.last_id)),
+            maybe(known(self.last_id)),
+            maybe(known(self.bytes).map(size)),
+            maybe(known(self.subscriptions)),
+            maybe(known(self.backlog)),
+            maybe(self.problem.as_ref()),
         ]
+    }
+
+    fn json(&self) -> Value {
+        rows::topic(self)
     }
 }
 
 pub(super) struct RetentionOf(pub(super) TopicInfo);
 
 impl Row for RetentionOf {
-    const COLUMNS: &[&str] =
-        &["topic", "max_age_seconds", "own_age", "max_size_bytes", "own_size", "size_bytes"];
+    const COLUMNS: &[&str] = &["topic", "max_age", "own_age", "max_size", "own_size", "size"];
 
-    fn cells(&self) -> Vec<Cell> {
-        let TopicInfo { name, retention, own_retention, bytes, .. } = &self.0;
+    fn cells(&self) -> Vec<String> {
+        let TopicInfo { retention, own_retention, bytes, .. } = &self.0;
         vec![
-            Cell::name(name),
-            Cell::maybe(retention.max_age, Cell::duration),
+            name(&self.0.name),
+            maybe(retention.max_age.map(duration)),
             yes_or_no(own_retention.max_age.is_some()),
-            Cell::maybe(retention.max_bytes, Cell::bytes),
+            maybe(retention.max_bytes.map(size)),
             yes_or_no(own_retention.max_bytes.is_some()),
-            Cell::bytes(*bytes),
+            size(*bytes),
         ]
+    }
+
+    fn json(&self) -> Value {
+        rows::topic(&self.0)
     }
 }
 
@@ -76,62 +78,71 @@ impl Row for SubscriptionInfo {
         "acked",
         "delivered",
         "backlog",
-        "backlog_age_seconds",
+        "backlog_age",
         "bound",
-        "expiry_seconds",
+        "expiry",
         "mode",
         "label",
         "peer",
     ];
 
-    fn cells(&self) -> Vec<Cell> {
-        let mode = self.mode.map(Mode::name);
+    fn cells(&self) -> Vec<String> {
         vec![
-            Cell::name(&self.name),
-            Cell::plain(self.acked),
-            Cell::plain(self.delivered),
-            Cell::plain(self.backlog),
-            Cell::maybe(self.backlog_age, Cell::duration),
-            Cell::maybe(self.bound, Cell::plain),
-            Cell::maybe(self.expiry, Cell::duration),
-            Cell::maybe(mode, Cell::plain),
-            Cell::maybe(mode.map(|_| &*self.label), Cell::plain),
-            Cell::maybe(self.peer.map(|peer| peer.to_string()), Cell::plain),
+            name(&self.name),
+            self.acked.to_string(),
+            self.delivered.to_string(),
+            self.backlog.to_string(),
+            maybe(self.backlog_age.map(duration)),
+            maybe(self.bound),
+            maybe(self.expiry.map(duration)),
+            maybe(self.mode.map(Mode::name)),
+            maybe(self.mode.map(|_| &self.label)),
+            maybe(self.peer),
         ]
+    }
+
+    fn json(&self) -> Value {
+        rows::subscription(self)
     }
 }
 
 impl Row for TakeoverInfo {
     const COLUMNS: &[&str] = &["time", "topic", "subscription", "number", "from", "to"];
 
-    fn cells(&self) -> Vec<Cell> {
+    fn cells(&self) -> Vec<String> {
         vec![
-            Cell::time(self.time),
-            Cell::name(&self.topic),
-            Cell::name(&self.subscription),
-            Cell::plain(self.number.to_string()),
-            Cell::plain(&*self.from),
-            Cell::plain(&*self.to),
+            time(self.time),
+            name(&self.topic),
+            name(&self.subscription),
+            self.number.to_string(),
+            self.from.clone(),
+            self.to.clone(),
         ]
+    }
+
+    fn json(&self) -> Value {
+        rows::takeover(self)
     }
 }
 
 impl Row for ProcedureInfo {
     const COLUMNS: &[&str] =
-        &["id", "parent", "status", "moved", "of", "submitted", "description", "problem"];
+        &["id", "parent", "status", "moved", "submitted", "description", "problem"];
 
-    fn cells(&self) -> Vec<Cell> {
-        let of_children =
-            |count| Cell::maybe(Some(count).filter(|_| self.children > 0), Cell::plain);
+    fn cells(&self) -> Vec<String> {
+        let moved = || format!("{}/{}", self.finished_children, self.children);
         vec![
-            Cell::plain(self.id),
-            Cell::maybe(self.parent, Cell::plain),
-            Cell::plain(self.status.to_string()),
-            of_children(self.finished_children),
-            of_children(self.children),
-            Cell::maybe(self.submitted, Cell::time),
-            Cell::plain(&*self.description),
-            Cell::maybe(self.problem.as_deref(), Cell::plain),
+            self.id.to_string(),
+            maybe(self.parent),
+            self.status.to_string(),
+            maybe((self.children > 0).then(moved)),
+            maybe(self.submitted.map(time)),
+            self.description.clone(),
+            maybe(self.problem.as_ref()),
         ]
+    }
+
+    fn json(&self) -> Value {
+        rows::procedure(self)
     }
 }

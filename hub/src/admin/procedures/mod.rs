@@ -60,7 +60,7 @@ pub(super) async fn check(operator: &Operator, task: &Task) -> Result<(), Error>
             } else if !operator.open_hubs().await?.contains(to) {
                 let members = operator.ownership.members().await?;
                 let is_drained =
-                    members.iter().any(|member| member.hub.address == *to && member.is_draining);
+                    members.iter().any(|member| member.hub.address == *to && member.is_drained);
                 return busy(if is_drained {
                     "that hub is drained; undo that first"
                 } else {

@@ -63,6 +63,7 @@ impl fmt::Debug for ClusterStore {
 }
 
 /// The log seam on any ledger client and metadata store, such as simulated ones.
+#[doc(hidden)]
 pub fn logs_on(
     ledgers: Client,
     metadata: Arc<dyn Metadata>,

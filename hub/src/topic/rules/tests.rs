@@ -2,6 +2,8 @@ use owlpost_protocol::{SubscriberId, Ticket, Topic};
 
 use super::*;
 
+mod properties;
+
 /// One subscription under a succession of owners.
 struct Owner {
     subscription: Option<Subscription>,

@@ -46,7 +46,7 @@ impl Chaos {
             for _ in 0..3 {
                 hubs.push(
                     owlpost
-                        .hub(storage.zookeeper(), &[&args[..], &["--ledger-mib", "1"]].concat())
+                        .hub(storage.zookeeper(), &[&args[..], &["--ledger-size", "1MiB"]].concat())
                         .await,
                 );
             }

@@ -3,6 +3,8 @@
 pub(crate) mod balancers;
 pub(crate) mod chromium;
 pub(crate) mod follower;
+pub(crate) mod hedwig;
+pub(crate) mod java;
 pub(crate) mod secrets;
 pub(crate) mod web;
 

@@ -1,9 +1,10 @@
 //! `/v1/admin`: the SDK's admin calls over HTTP. The proxy follows the hubs' redirects itself.
 
 mod procedures;
-mod rows;
+#[doc(hidden)]
+pub mod rows;
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use axum::{
     Json, Router,
@@ -132,10 +133,8 @@ async fn seek(
 ) -> Answer {
     let target = match to.as_str() {
         None => to.as_u64().map(Seek::Id),
-        Some("earliest") => Some(Seek::Time(SystemTime::UNIX_EPOCH)),
-        Some("latest") => {
-            Some(Seek::Time(SystemTime::UNIX_EPOCH + Duration::from_micros(u64::MAX)))
-        }
+        Some("earliest") => Some(Seek::Earliest),
+        Some("latest") => Some(Seek::Latest),
         Some(time) => humantime::parse_rfc3339_weak(time).ok().map(Seek::Time),
     };
     let why = "`to` must be a message id, \"earliest\", \"latest\" or a time such as 2026-12-25T08:00:00Z";

@@ -8,8 +8,8 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use owlpost::{
-    Error, ErrorKind, Topic,
-    admin::{Bypass, ProcedureStatus, Task},
+    Topic,
+    admin::{Bypass, Task},
 };
 use owlpost_server::http::Refusal;
 use serde::Deserialize;
@@ -34,14 +34,9 @@ async fn start(caller: Caller, task: Task, headers: &HeaderMap) -> Started {
     };
     let location = [(LOCATION, format!("/v1/admin/procedures/{}", submitted.id))];
     Ok(match tokio::time::timeout(PATIENCE, admin.wait(submitted.id)).await {
-        Ok(Ok(done)) if done.status == ProcedureStatus::Succeeded => {
-            (location, Json(rows::procedure(&done))).into_response()
-        }
-        Ok(Ok(failed)) => {
-            let why = failed.problem.unwrap_or_else(|| format!("it was {}", failed.status));
-            let error =
-                Error::in_doubt(ErrorKind::Other, format!("cannot {}: {why}", failed.description));
-            (location, Refusal::from(error).with_status(StatusCode::CONFLICT)).into_response()
+        Ok(Ok(done)) => {
+            let row = done.into_result().map(|done| Json(rows::procedure(&done)));
+            (location, row.map_err(Refusal::from)).into_response()
         }
         _ => (StatusCode::ACCEPTED, location, Json(rows::procedure(&submitted))).into_response(),
     })
@@ -102,7 +97,12 @@ pub(super) async fn abort(
     Segments(id): Segments<u64>,
     JsonBody(body): JsonBody<AbortBody>,
 ) -> Result<StatusCode, Refusal> {
-    caller.admin().abort(id, !body.only_queued).await?;
+    let admin = caller.admin();
+    if body.only_queued {
+        admin.abort_if_queued(id).await?
+    } else {
+        admin.abort(id).await?
+    }
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -120,7 +120,9 @@ pub(super) async fn bypass(
     JsonBody(body): JsonBody<BypassBody>,
 ) -> Result<StatusCode, Refusal> {
     let mut how = Bypass::default();
-    how.wait = input::seconds("wait_seconds", body.wait_seconds.unwrap_or(5.0))?;
+    if let Some(seconds) = body.wait_seconds {
+        how.wait = input::seconds("wait_seconds", seconds)?;
+    }
     (how.force, how.recursive) = (body.force, body.recursive);
     caller.admin().bypass(id, how).await?;
     Ok(StatusCode::NO_CONTENT)

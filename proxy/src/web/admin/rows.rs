@@ -1,4 +1,4 @@
-//! The answers to admin calls as JSON. Their keys are those of `owlpost admin --json`.
+//! The answers to admin calls as JSON, for the routes and for `owlpost admin --json`.
 
 use std::time::{Duration, SystemTime};
 
@@ -8,11 +8,11 @@ use owlpost::{
 };
 use serde_json::{Value, json};
 
-pub(super) fn hub(info: &HubInfo) -> Value {
+pub fn hub(info: &HubInfo) -> Value {
     json!({ "hub": info.address, "state": info.state(), "topics": info.topics, "executor": info.is_executor })
 }
 
-pub(super) fn topic(info: &TopicInfo) -> Value {
+pub fn topic(info: &TopicInfo) -> Value {
     if let Some(problem) = &info.problem {
         return json!({ "topic": info.name, "problem": problem });
     }
@@ -29,7 +29,7 @@ pub(super) fn topic(info: &TopicInfo) -> Value {
     })
 }
 
-pub(super) fn subscription(info: &SubscriptionInfo) -> Value {
+pub fn subscription(info: &SubscriptionInfo) -> Value {
     json!({
         "subscription": info.name,
         "acked": info.acked,
@@ -44,7 +44,7 @@ pub(super) fn subscription(info: &SubscriptionInfo) -> Value {
     })
 }
 
-pub(super) fn takeover(info: &TakeoverInfo) -> Value {
+pub fn takeover(info: &TakeoverInfo) -> Value {
     json!({
         "time": time(info.time),
         "topic": info.topic,
@@ -55,14 +55,13 @@ pub(super) fn takeover(info: &TakeoverInfo) -> Value {
     })
 }
 
-pub(super) fn procedure(info: &ProcedureInfo) -> Value {
-    let of_children = |count| Some(count).filter(|_| info.children > 0);
+pub fn procedure(info: &ProcedureInfo) -> Value {
     json!({
         "id": info.id,
         "parent": info.parent,
         "status": info.status.to_string(),
-        "moved": of_children(info.finished_children),
-        "of": of_children(info.children),
+        "finished_children": info.finished_children,
+        "children": info.children,
         "submitted": info.submitted.map(time),
         "finished": info.finished.map(time),
         "description": info.description,

@@ -70,10 +70,10 @@ pub(super) async fn upgrade(
         .on_upgrade(async move |socket| {
             let peer = caller.peer.clone();
             tokio::select! {
-            biased;
-                           () = peer.asked_to_hang_up() => {}
-                           () = run(socket, caller, &renderings) => {}
-                       }
+                biased;
+                () = peer.asked_to_hang_up() => {}
+                () = run(socket, caller, &renderings) => {}
+            }
             drop(open);
         }))
 }

@@ -14,6 +14,7 @@ const SECTOR_BYTES: usize = 512;
 
 /// A disk in memory, for tests. It can fill up, fail, and forget what was never synced.
 #[derive(Clone, Debug, Default)]
+#[doc(hidden)]
 pub struct MemoryDisk(Arc<Mutex<State>>);
 
 #[derive(Debug, Default)]

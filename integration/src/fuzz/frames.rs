@@ -1,0 +1,202 @@
+//! The native wire's codec, and the SDK at a server that says anything.
+
+use std::{io, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use bytes::{BufMut, Bytes};
+use owlpost::{Client, Dialer, SeededRandom, Transport};
+use owlpost_protocol::{
+    admin::{
+        AdminReply, AdminRequest, Page, ProcedureRequest, Seek, Task, TopicInfo, TopicRequest,
+    },
+    codec::WriteBuffer,
+    frame::{
+        ClientFrame, Flow, Received, Route, ServerFrame,
+        stock::StockFrame,
+        stock_hub::{StockAnswer, StockCall},
+    },
+    *,
+};
+use tokio::io::AsyncWriteExt;
+
+use super::{Target, briefly, simulate};
+
+pub(super) const CODEC: Target = Target {
+    name: "codec",
+    run: |input| {
+        let frame = Bytes::copy_from_slice(input);
+        if let Ok((txn_id, Received::Extended(sent))) = Received::decode(frame.clone()) {
+            let mut buffer = WriteBuffer::default();
+            sent.encode(txn_id, &mut buffer);
+            let again = buffer.into_frames().map(Received::decode).next();
+            assert!(matches!(again, Some(Ok((_, Received::Extended(got)))) if got == sent));
+        }
+        if let Ok((_, ServerFrame::Delivery(_, batch))) = ServerFrame::decode(frame.clone()) {
+            let messages = batch.records.clone().into_iter().map(|message| message.properties());
+            assert_eq!(messages.count() as u64, batch.end_id() - batch.first_id);
+        }
+        let _ = StockAnswer::decode(frame);
+    },
+    samples: || {
+        let buffers = [requests(), stock_requests(), answers(), stock_answers()];
+        buffers.into_iter().flat_map(WriteBuffer::into_frames).map(Vec::from).collect()
+    },
+};
+
+pub(super) const CLIENT: Target = Target {
+    name: "client",
+    run: |input| simulate(use_client(Arc::new(Babbler(input.into())))),
+    samples: || {
+        // A stock hub's refusal of the hello comes first on the main socket, and on no other.
+        let mut refusal = WriteBuffer::default();
+        StockFrame::Reply(1, &Err(Error::new(ErrorKind::Invalid, ""))).encode(&mut refusal);
+        [answers(), stock_answers(), refusal].map(stream).into()
+    },
+};
+
+async fn use_client(dialer: Arc<dyn Dialer>) {
+    let builder = Client::builder("server:1").dialer(dialer).random(Arc::new(SeededRandom::new(1)));
+    let client = builder.build().expect("a valid address");
+    let subscribe = async {
+        let Ok(mut subscription) = client.subscribe("t", "s").await else { return };
+        loop {
+            match subscription.recv().await {
+                Ok(delivery) => delivery.ack(),
+                Err(news) if news.is_final() => return,
+                Err(_) => {}
+            }
+        }
+    };
+    let admin = client.admin();
+    briefly(async {
+        tokio::join!(subscribe, admin.topics(Page::default()), client.publish("t", "m"))
+    })
+    .await;
+}
+
+/// Sends the same bytes on every connection, a few at a time, whatever it is asked.
+#[derive(Debug)]
+struct Babbler(Arc<[u8]>);
+
+#[async_trait]
+impl Dialer for Babbler {
+    async fn dial(&self, _: &str) -> io::Result<Box<dyn Transport>> {
+        let ((near, mut far), bytes) = (tokio::io::duplex(1 << 16), self.0.clone());
+        tokio::spawn(async move {
+            for piece in bytes.chunks(16) {
+                tokio::time::sleep(Duration::from_millis(2)).await;
+                far.write_all(piece).await?;
+            }
+            tokio::io::copy(&mut far, &mut tokio::io::sink()).await
+        });
+        Ok(Box::new(near))
+    }
+}
+
+pub(super) fn stream(buffer: WriteBuffer) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for frame in buffer.into_frames() {
+        bytes.put_u32(frame.len() as u32);
+        bytes.put_slice(&frame);
+    }
+    bytes
+}
+
+fn name() -> (Topic, SubscriberId) {
+    (Topic::new("t").expect("valid"), SubscriberId::new("s").expect("valid"))
+}
+
+fn message() -> Message {
+    Message::from("hello").with_property("k", "v")
+}
+
+pub(super) fn requests() -> WriteBuffer {
+    let ((topic, subscriber), number) = (name(), AttachmentNumber::new(1, 1));
+    let mut attach = Attach::new(topic.clone(), subscriber.clone(), HolderId(1));
+    (attach.credit, attach.preferences.window, attach.preferences.bound) = (999, Some(5), Some(5));
+    let mut resume = attach.clone();
+    resume.ticket = Some(Ticket::new(number, Some(number)));
+    (resume.acked, resume.received) =
+        (Some(Position { id: 1, number }), Some(Position { id: 2, number }));
+    let about_topic =
+        |request| Operation::Admin(AdminRequest::Topic(topic.clone(), request).into());
+    let sequence = Some(Sequence::new(ProducerId(1), 1, 1));
+    let keyed = Publish::single(topic.clone(), &message(), IdempotencyKey::new("key").ok());
+    let deletion = ProcedureRequest::Submit(Task::Delete(topic.clone()), "nonce".into());
+    let operations = [
+        Operation::Attach(attach.into()),
+        Operation::Publish(Publish::new(topic.clone(), (&message()).into(), sequence)),
+        Operation::Publish(keyed.expect("it is small")),
+        Operation::Read(Read::new(topic.clone(), Start::Id(1), 999)),
+        Operation::Ack(Ack::new(topic.clone(), subscriber.clone(), Position { id: 1, number })),
+        Operation::Attach(resume.into()),
+        about_topic(TopicRequest::Seek(subscriber.clone(), Seek::Id(1))),
+        about_topic(TopicRequest::Subscriptions(Page::default())),
+        Operation::Unsubscribe(Unsubscribe::new(topic.clone(), subscriber, None)),
+        Operation::Admin(AdminRequest::Procedure(deletion).into()),
+    ];
+    let route = Route { should_claim: true, tried: vec!["hub:1".into()] };
+    let frames = [ClientFrame::Hello(Duration::from_secs(1))]
+        .into_iter()
+        .chain(operations.map(|operation| ClientFrame::Request(operation, route.clone(), None)))
+        .chain([
+            ClientFrame::Flows(vec![Flow { handle: Handle(2), credit: 9, acked: Some(1) }]),
+            ClientFrame::Detach(Handle(5), None),
+        ]);
+    let mut buffer = WriteBuffer::default();
+    frames.zip(1..).for_each(|(frame, txn_id)| frame.encode(txn_id, &mut buffer));
+    buffer
+}
+
+pub(super) fn stock_requests() -> WriteBuffer {
+    let (name, preferences, mut buffer) = (name(), Preferences::default(), WriteBuffer::default());
+    let calls = [
+        StockCall::Create(&name, &preferences),
+        StockCall::Publish(&name.0, message()),
+        StockCall::Consume(&name, 1),
+        StockCall::ForceAttach(&name, &preferences),
+        StockCall::Unsubscribe(&name),
+    ];
+    let route = Route { should_claim: true, tried: vec![] };
+    for (call, txn_id) in calls.into_iter().zip(1..) {
+        call.encode(txn_id, &route, &mut buffer).expect("a stock hub would take it");
+    }
+    buffer
+}
+
+fn attached() -> Reply {
+    Reply::Attached(Attached::new(AttachmentNumber::new(1, 1), 1))
+}
+
+fn batch() -> Batch {
+    Batch::new(2, 1, (&message()).into())
+}
+
+/// They fit the requests of [`use_client`].
+fn answers() -> WriteBuffer {
+    let topics = AdminReply::from_iter([TopicInfo::default()]);
+    let published = Published::new(1, false, Duration::from_secs(60));
+    let frames = [
+        (1, ServerFrame::Hello(Duration::from_secs(1))),
+        (1, ServerFrame::Reply(Ok(attached()))),
+        (2, ServerFrame::Reply(Ok(Reply::Admin(topics.into())))),
+        (3, ServerFrame::Reply(Ok(Reply::Published(published)))),
+        (0, ServerFrame::Delivery(vec![Handle(1)], batch())),
+        (0, ServerFrame::End(Handle(1), EndReason::Moved)),
+        (4, ServerFrame::Reply(Err(Error::stale_ticket(AttachmentNumber::new(2, 0))))),
+        (5, ServerFrame::Reply(Err(Error::not_owner("other:1")))),
+    ];
+    let mut buffer = WriteBuffer::default();
+    frames.iter().for_each(|(txn_id, frame)| frame.encode(*txn_id, &mut buffer));
+    buffer
+}
+
+fn stock_answers() -> WriteBuffer {
+    let (name, batch, mut buffer) = (name(), batch(), WriteBuffer::default());
+    let published = Reply::Published(Published::new(1, false, Duration::ZERO));
+    StockFrame::Reply(1, &Ok(attached())).encode(&mut buffer);
+    StockFrame::Delivery(&name, &batch).encode(&mut buffer);
+    StockFrame::Reply(3, &Ok(published)).encode(&mut buffer);
+    StockFrame::ForcedClosed(&name).encode(&mut buffer);
+    buffer
+}

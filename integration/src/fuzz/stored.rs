@@ -1,0 +1,141 @@
+//! Hubs that start on damaged data. They may refuse it, and must not fail in any other way.
+
+use std::sync::Arc;
+
+use bytes::Buf;
+use owlpost::{Client, Topic, admin::Page};
+use owlpost_hub::store::{
+    Entry, Log, Metadata, Urgency,
+    embedded::{Disk, EmbeddedStore},
+};
+use owlpost_ledger::simulation::fuzz;
+
+use super::{Target, briefly, simulate};
+use crate::{
+    Simulation,
+    fixture::{Fixture, ORDERS, payload},
+};
+
+/// The input is a file's number, an offset, and the bytes to write there. No message may change.
+pub(super) const SEGMENTS: Target = Target {
+    name: "segments",
+    run: |mut input| {
+        let (Ok(file), Ok(offset)) = (input.try_get_u8(), input.try_get_u16()) else { return };
+        simulate(async {
+            let mut world = world();
+            let names = world.disk.list().expect("listable");
+            let file = world.disk.open(&names[usize::from(file) % names.len()]).expect("listed");
+            let offset = u64::from(offset) % file.size().expect("a size").max(1);
+            let damaged =
+                if input.is_empty() { file.truncate(offset) } else { file.write(offset, input) };
+            damaged.expect("the disk has room");
+
+            let Ok(store) = world.try_open_store().await else { return };
+            let Ok(()) = world.start_hubs_on(store).await else { return };
+            let Some(Ok(mut reader)) = briefly(world.client().read(ORDERS)).await else { return };
+            for id in 1.. {
+                let Some(Ok(delivery)) = briefly(reader.recv()).await else { return };
+                assert_eq!((delivery.id(), &**delivery.payload()), (id, &*payload(id)));
+            }
+        });
+    },
+    samples: || (0..8).map(|file| vec![file, file * 3, 40, 0xff]).collect(),
+};
+
+/// The input is the last entry of a topic's log, past the checksums.
+pub(super) const LOG: Target = Target {
+    name: "log",
+    run: |input| {
+        simulate(async {
+            let mut world = world();
+            let store = world.open_store().await;
+            let log = open_orders(&store).await;
+            let entry = Entry { key: 45, parts: &[input], urgency: Urgency::Ordinary };
+            log.durable(log.append(entry).expect("room")).await.expect("durable");
+            world.start_hubs_on(store).await.expect("the hubs join");
+            use_everything(&world.client()).await;
+        });
+    },
+    samples: || {
+        simulate(async {
+            let store = world().open_store().await;
+            let log = open_orders(&store).await;
+            let mut entries = Vec::new();
+            for position in log.held().expect("it is open") {
+                entries.push(log.read(position, 1).await.expect("readable")[0].to_vec());
+            }
+            entries
+        })
+    },
+};
+
+/// The input is a key's number, and its value.
+pub(super) const METADATA: Target = Target {
+    name: "metadata",
+    run: |mut input| {
+        let Ok(index) = input.try_get_u8() else { return };
+        simulate(async {
+            let mut world = world();
+            let store = world.open_store().await;
+            let (metadata, value) = (store.metadata(), input.to_vec().into());
+            let keys = keys(&*metadata).await;
+            let key = &keys[usize::from(index) % keys.len()];
+            let version = metadata.get(key).await.expect("readable").map(|stored| stored.version);
+            let Ok(_) = metadata.put(key, value, version).await else { return };
+            let Ok(()) = world.start_hubs_on(store).await else { return };
+            use_everything(&world.client()).await;
+        });
+    },
+    samples: || {
+        simulate(async {
+            let (metadata, mut samples) = (world().open_store().await.metadata(), Vec::new());
+            for (key, index) in keys(&*metadata).await.iter().zip(0..) {
+                let stored = metadata.get(key).await.expect("readable").expect("listed");
+                samples.push([&[index], &*stored.value].concat());
+            }
+            samples
+        })
+    },
+};
+
+pub(super) const LEDGERS: Target =
+    Target { name: "ledgers", run: fuzz::parse, samples: || fuzz::samples(&fixture().bookies()) };
+
+fn fixture() -> Fixture {
+    Fixture::all().pop().expect("there is a fixture")
+}
+
+fn world() -> Simulation {
+    fixture().world("embedded")
+}
+
+async fn open_orders(store: &EmbeddedStore) -> Arc<dyn Log> {
+    // The version of a write, as the hubs' epochs are, so that the next of them is higher.
+    let epoch = store.metadata().put("epoch", "".into(), None).await.expect("it is new");
+    let orders = Topic::new(ORDERS).expect("a valid name");
+    store.logs().open(&orders, epoch).await.expect("the log opens")
+}
+
+async fn keys(metadata: &dyn Metadata) -> Vec<String> {
+    let mut keys = metadata.list("").await.expect("listable");
+    keys.sort();
+    keys
+}
+
+async fn use_everything(client: &Client) {
+    let admin = client.admin();
+    let subscribe = async {
+        let Ok(mut subscription) = client.subscribe(ORDERS, "acked 1").await else { return };
+        while let Ok(delivery) = subscription.recv().await {
+            delivery.ack();
+        }
+    };
+    let list = async {
+        tokio::join!(
+            admin.topics(Page::default()),
+            admin.subscriptions(ORDERS, Page::default()),
+            admin.procedures(0)
+        )
+    };
+    briefly(async { tokio::join!(subscribe, list, client.publish(ORDERS, "m")) }).await;
+}
