@@ -42,6 +42,8 @@ public final class StockClientCheck {
   }
 
   public static void main(String[] ways) {
+    // The log would go to standard output, which is for the test.
+    org.apache.log4j.LogManager.getRootLogger().setLevel(org.apache.log4j.Level.OFF);
     try {
       List<BlockingQueue<Message>> followed = new ArrayList<>();
       for (String way : ways) {
