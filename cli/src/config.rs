@@ -68,7 +68,9 @@ fn with_variables(command: Command) -> Command {
     let with_variable = |arg: Arg| match arg.get_long() {
         Some(long) => {
             let variable = format!("OWLPOST_{}", long.to_uppercase().replace('-', "_"));
-            arg.env(variable)
+            // Templates leave a variable empty to mean that it is not set.
+            let is_empty = std::env::var_os(&variable).is_some_and(|value| value.is_empty());
+            if is_empty { arg } else { arg.env(variable) }
         }
         None => arg,
     };
@@ -102,6 +104,10 @@ pub(crate) fn with_file(mut command: Command, names: &[&str], file: &Table) -> R
             bail!("[{table_name}] is not a command{}", suggestion(table_name, names));
         };
         for (key, value) in table.as_table().into_iter().flatten() {
+            ensure!(
+                !value.is_table() || subcommand.find_subcommand(key).is_none(),
+                "put the keys of [{table_name}.{key}] under [{table_name}]"
+            );
             let flag = known_flag(key, family(subcommand).into_iter().chain([&command]))
                 .with_context(|| format!("[{table_name}]"))?;
             settings.extend((table_name == names[0]).then_some((flag, value)));
@@ -149,7 +155,12 @@ fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
 /// The value as the flag would be typed, checked here so that an error can name the file.
 fn checked_values(arg: &Arg, value: &Value) -> Result<Vec<String>> {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+    let is_nested = |value: &Value| value.is_table() || value.is_array();
     let values = match value {
+        Value::Table(_) => bail!("expected a value or a list of values, and not a table"),
+        Value::Array(items) if items.iter().any(is_nested) => {
+            bail!("expected a list of plain values")
+        }
         Value::Array(items) if matches!(arg.get_action(), ArgAction::Append) => {
             items.iter().map(text).collect()
         }

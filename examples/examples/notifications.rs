@@ -1,9 +1,9 @@
 //! A notification service. Each user has a topic, and each of their devices a subscription.
 //!
 //! ```sh
-//! curl 127.0.0.1:3000/users/ada -d 'your order has shipped'
+//! curl 127.0.0.1:3000/users/ada -d 'your order has shipped' -H 'Idempotency-Key: order 7'
 //! curl 127.0.0.1:3000/users/ada/phone             # waits for a notification
-//! curl 127.0.0.1:3000/users/ada/phone?seen=1      # acknowledges that one, and waits for the next
+//! curl 127.0.0.1:3000/users/ada/phone?seen=1-1.1  # acknowledges that position, and waits for the next
 //! ```
 //!
 //! The service keeps no state, so any number of copies can run. A device whose request was lost in a
@@ -14,7 +14,7 @@ use std::time::Duration;
 use axum::{
     Json, Router,
     extract::{Path, Query, State},
-    http::StatusCode,
+    http::{HeaderMap, StatusCode},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
@@ -41,21 +41,28 @@ async fn main() -> anyhow::Result<()> {
 async fn notify(
     State(client): State<Client>,
     Path(user): Path<String>,
+    headers: HeaderMap,
     text: String,
 ) -> Result<Json<MessageId>, Failure> {
-    Ok(Json(client.publish(format!("users/{user}"), text).await?.id()))
+    let topic = format!("users/{user}");
+    let receipt = match headers.get("idempotency-key") {
+        Some(key) => {
+            client.publish_once(topic, String::from_utf8_lossy(key.as_bytes()), text).await?
+        }
+        None => client.publish(topic, text).await?,
+    };
+    Ok(Json(receipt.id()))
 }
 
 #[derive(Deserialize)]
 struct Progress {
-    /// The last notification that the device has shown.
-    #[serde(default)]
-    seen: MessageId,
+    /// The position of the last notification that the device has shown.
+    seen: Option<String>,
 }
 
 #[derive(Serialize)]
 struct Notification {
-    id: MessageId,
+    position: String,
     text: String,
 }
 
@@ -64,25 +71,33 @@ async fn poll(
     Path((user, device)): Path<(String, String)>,
     Query(Progress { seen }): Query<Progress>,
 ) -> Result<Response, Failure> {
+    let topic = format!("users/{user}");
+    // The ack comes first, since attaching voids the positions of earlier requests.
+    if let Some(seen) = seen {
+        match client.ack(&topic, &device, seen.parse()?).await {
+            // This request is a repeat, or an operator has moved or deleted the subscription.
+            Err(error) if matches!(error.kind(), ErrorKind::Superseded | ErrorKind::Deleted) => {}
+            result => result?,
+        }
+    }
     let mut inbox = client
-        .subscribe(format!("users/{user}"), device)
+        .subscribe(topic, device)
         .mode(Mode::CreateOrAttachOrKill)
         .expiry(FORGET_DEVICE_AFTER)
         .await?;
-    // Dropping the subscription sends its acks. One that is lost is made again by the next request.
-    Ok(match tokio::time::timeout(LONGEST_WAIT, next_unseen(&mut inbox, seen)).await {
+
+    Ok(match tokio::time::timeout(LONGEST_WAIT, next(&mut inbox)).await {
         Ok(notification) => Json(notification?).into_response(),
         Err(_) => StatusCode::NO_CONTENT.into_response(),
     })
 }
 
-async fn next_unseen(inbox: &mut Subscription, seen: MessageId) -> Result<Notification, Failure> {
+async fn next(inbox: &mut Subscription) -> Result<Notification, Failure> {
     loop {
         match inbox.recv().await {
-            Ok(delivery) if delivery.id() <= seen => delivery.ack(),
             Ok(delivery) => {
                 let text = String::from_utf8_lossy(delivery.payload()).into();
-                return Ok(Notification { id: delivery.id(), text });
+                return Ok(Notification { position: delivery.position().to_string(), text });
             }
             Err(Break::Gap(_)) => {}
             Err(Break::Interrupted(resume)) => resume.reattach(),
@@ -97,7 +112,9 @@ struct Failure(StatusCode, String);
 impl From<owlpost::Error> for Failure {
     fn from(error: owlpost::Error) -> Self {
         let status = match error.kind() {
-            ErrorKind::Invalid | ErrorKind::TooLarge => StatusCode::BAD_REQUEST,
+            ErrorKind::Invalid | ErrorKind::TooLarge | ErrorKind::KeyReused => {
+                StatusCode::BAD_REQUEST
+            }
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self(status, error.to_string())

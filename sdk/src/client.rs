@@ -8,12 +8,12 @@ use std::{
 };
 
 use futures_util::{TryFutureExt, future::Either};
-use owlpost_protocol::{AttachmentNumber, IdempotencyKey, Operation, Publish, Unsubscribe};
+use owlpost_protocol::{Ack, AttachmentNumber, IdempotencyKey, Operation, Publish, Unsubscribe};
 use tower::{Service, ServiceExt};
 
 use crate::{
-    Builder, Error, ErrorKind, Message, Outcome, Publisher, Random, ReaderBuilder, Receipt,
-    Request, Response, SubscriberId, SubscriptionBuilder, Topic,
+    Builder, Error, ErrorKind, Message, Outcome, Position, Publisher, Random, ReaderBuilder,
+    Receipt, Request, Response, SubscriberId, SubscriptionBuilder, Topic,
     admin::Admin,
     layer::{Pool, RedirectLayer, Stack},
     publish::Producer,
@@ -109,6 +109,23 @@ impl Client {
         ReaderBuilder::new(self.clone(), topic.as_ref())
     }
 
+    /// Acknowledges a subscription's messages up to a [delivery's position](crate::Delivery::position),
+    /// and waits until that is durable. It needs no attachment, so any process can do it.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Superseded`] once another holder has attached or a seek has come, and
+    /// [`ErrorKind::Deleted`] once the subscription is gone.
+    pub async fn ack(
+        &self,
+        topic: impl AsRef<str>,
+        subscriber: impl AsRef<str>,
+        position: Position,
+    ) -> Result<(), Error> {
+        let (topic, subscriber) =
+            (Topic::new(topic.as_ref())?, SubscriberId::new(subscriber.as_ref())?);
+        self.relay(Operation::Ack(Ack::new(topic, subscriber, position))).await.map(drop)
+    }
+
     /// Deletes a subscription, whoever holds it. Its holder is told that it was deleted.
     ///
     /// # Errors
@@ -192,6 +209,10 @@ impl Client {
             }
             result => result.map(drop),
         }
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.0.stock.as_ref().is_some_and(|stock| stock.pool.is_closed())
     }
 
     pub(crate) fn random(&self) -> &Arc<dyn Random> {

@@ -18,6 +18,7 @@
 //!             order.ack();
 //!         }
 //!         Err(Break::Interrupted(resume)) => resume.reattach(),
+//!         Err(Break::Gap(gap)) => eprintln!("passed over {:?}", gap.ids()),
 //!         Err(other) => return Err(other.into()),
 //!     }
 //! }
@@ -56,8 +57,8 @@ pub use client::Client;
 pub use dial::{Dialer, TcpDialer};
 pub use owlpost_protocol::{
     AttachmentNumber, EndReason, Error, ErrorKind, MAX_MESSAGE_BYTES, Message, MessageId, Mode,
-    OsRandom, Outcome, Preferences, Properties, Random, SeededRandom, Start, SubscriberId, Token,
-    Topic, Transport,
+    OsRandom, Outcome, Position, Preferences, Properties, Random, SeededRandom, Start,
+    SubscriberId, Token, Topic, Transport,
 };
 pub use publish::{PendingReceipt, Publisher, Receipt};
 pub use request::{Request, Response};

@@ -23,7 +23,7 @@ pub(crate) struct AdminArgs {
     #[arg(long, global = true, value_name = "KEY")]
     pub(crate) nonce: Option<String>,
 
-    /// Return once such an operation is submitted, and leave it running
+    /// Return once a move, drain, rebalance, delete or abort is submitted, and leave it running
     #[arg(long, global = true, value_parser = BoolishValueParser::new())]
     pub(crate) no_wait: bool,
 
@@ -90,10 +90,10 @@ pub(crate) enum AdminCommand {
     Retention {
         /// The topic
         topic: Topic,
-        /// Drop older messages
+        /// Drop older messages; 0 drops at once all that no subscription needs
         #[arg(long, value_name = "TIME|unlimited|default", value_parser = |text: &str| setting(text, age))]
         max_age: Option<Setting<Duration>>,
-        /// Drop the oldest messages while the topic is larger
+        /// Drop the oldest messages while the topic is larger; 0 drops all of those too
         #[arg(long, value_name = "SIZE|unlimited|default", value_parser = |text: &str| setting(text, size))]
         max_size: Option<Setting<u64>>,
     },

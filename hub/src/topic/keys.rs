@@ -32,7 +32,19 @@ pub(super) struct Keys {
 
 /// Only digests are kept, so a key costs the same whatever its length.
 pub(super) fn digest(key: &IdempotencyKey, records: &Records) -> StoredKey {
-    let (key, content) = (Sha256::digest(key.as_str()), Sha256::digest(records.as_bytes()));
+    let mut content = Sha256::new();
+    for message in records.clone() {
+        // A retry may have taken its properties from a map, in another order.
+        let properties = message.properties();
+        let mut pairs: Vec<_> =
+            properties.iter().map(|(key, value)| [key.as_bytes(), value]).collect();
+        pairs.sort_by_key(|[key, _]| *key);
+        for part in pairs.into_iter().flatten().chain([&**message.payload()]) {
+            content.update((part.len() as u64).to_be_bytes());
+            content.update(part);
+        }
+    }
+    let (key, content) = (Sha256::digest(key.as_str()), content.finalize());
     StoredKey { key: (&key[..]).get_u128().into(), content: (&content[..]).get_u64() }
 }
 

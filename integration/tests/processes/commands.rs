@@ -152,6 +152,8 @@ async fn a_flag_beats_a_variable_which_beats_the_file() {
     assert!(remarks.contains("OWLPOST_COUNT is set"), "{remarks}");
     let remarks = complaint(sub("count = 'many'", None, &[]).await);
     assert!(remarks.contains("the key `count`"), "{remarks}");
+    let remarks = complaint(sub("[sub]\nlabel = { a = 'b' }", Some(""), &[]).await);
+    assert!(remarks.contains("not a table"), "{remarks}");
 }
 
 #[tokio::test]

@@ -148,3 +148,45 @@ async fn stalled_subscribers_delay_no_neighbour_and_grow_no_memory() {
         assert_eq!(deaf[0].next_id().await, id);
     }
 }
+
+#[tokio::test]
+async fn a_position_acks_from_another_client_and_never_in_a_later_topic_of_the_name() {
+    let standalone = Standalone::start(&[]).await;
+    let (client, other) = (standalone.client().await, connect(standalone.hub()).await);
+    publish(&client, "t", 1..=3).await;
+    let seen = expect(&mut subscribe(&client, "t", KILL).await, 1..=2).await.position().to_string();
+    let ack = async || other.ack("t", "s", seen.parse().unwrap()).await.map_err(|e| e.kind());
+    assert_eq!(ack().await, Ok(()));
+    assert_eq!(subscribe(&client, "t", KILL).await.start_id(), 3);
+
+    admin(standalone.hub(), "delete t").await;
+    assert_eq!(ack().await, Err(owlpost::ErrorKind::Deleted));
+    publish(&client, "t", 1..=3).await;
+    assert_eq!(ack().await, Err(owlpost::ErrorKind::Deleted));
+    let _holder = subscribe(&client, "t", KILL).await;
+    assert_eq!(ack().await, Err(owlpost::ErrorKind::Superseded));
+}
+
+#[tokio::test]
+async fn closing_fails_only_for_acks_that_are_unconfirmed() {
+    let standalone = Standalone::start(&[]).await;
+    let client = standalone.client().await;
+    publish(&client, "t", 1..=2).await;
+    let mut flushed = subscribe(&client, "t", KILL).await;
+    expect(&mut flushed, 1..=1).await.ack();
+    flushed.flush().await.unwrap();
+    let mut late = subscribe(&client, "t", KILL).await;
+    flushed.close().await.unwrap();
+
+    let delivery = expect(&mut late, 2..=2).await;
+    let mut last = subscribe(&client, "t", KILL).await;
+    delivery.ack();
+    assert_eq!(late.close().await.unwrap_err().kind(), owlpost::ErrorKind::Superseded);
+
+    client.close().await;
+    let end = next_break(&mut last).await;
+    assert!(
+        matches!(&end, owlpost::Break::Failed(e) if e.kind() == owlpost::ErrorKind::Closed),
+        "{end}"
+    );
+}

@@ -153,3 +153,15 @@ async fn an_empty_safeguard_is_refused_and_not_left_out() {
     publish(&client, "t", 1..=1).await;
     expect(&mut holder, 1..=1).await;
 }
+
+#[tokio::test]
+async fn a_repeat_may_have_its_properties_in_another_order() {
+    let standalone = Standalone::start(&[]).await;
+    let web = standalone.web().with("idempotency-key", "k");
+    for (properties, status) in
+        [("a=1&property=b=2", 200), ("b=2&property=a=1", 200), ("a=2&property=b=1", 422)]
+    {
+        let answer = web.post(&format!("/v1/topics/t/messages?property={properties}"), "m").await;
+        assert_eq!(answer.status, status);
+    }
+}

@@ -161,6 +161,14 @@ pub struct Retention {
     pub max_bytes: Option<u64>,
 }
 
+impl Retention {
+    /// Both limits. Setting a topic's retention replaces both, so start from its
+    /// [own](super::TopicInfo::own_retention) to change only one.
+    pub fn new(max_age: Option<Duration>, max_bytes: Option<u64>) -> Self {
+        Self { max_age, max_bytes }
+    }
+}
+
 /// How far a bypass may go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -65,6 +65,10 @@ impl Pool {
         }
     }
 
+    pub(crate) fn is_closed(&self) -> bool {
+        self.0.drivers.is_closed()
+    }
+
     /// Writes what is queued, closes every connection, and refuses further requests.
     pub(crate) async fn close(&self) {
         self.0.close();

@@ -18,6 +18,9 @@ struct State {
     /// The acks of earlier attachments do not count: another holder, or a seek, came between.
     counts_from: AttachmentNumber,
     acked: MessageId,
+    /// How many acks have been made, and how many of them are known to be durable.
+    made: u64,
+    confirmed: u64,
 }
 
 impl Acks {
@@ -27,6 +30,7 @@ impl Acks {
             return;
         }
         state.acked = position.id;
+        state.made += 1;
         if let Some(attachment) = state.attachment.upgrade() {
             attachment.ack(position.id);
         }
@@ -36,6 +40,20 @@ impl Acks {
     pub(super) fn position(&self) -> Position {
         let state = self.0.lock();
         Position { id: state.acked, number: state.number }
+    }
+
+    pub(super) fn made(&self) -> u64 {
+        self.0.lock().made
+    }
+
+    pub(super) fn confirm(&self, count: u64) {
+        let mut state = self.0.lock();
+        state.confirmed = state.confirmed.max(count);
+    }
+
+    pub(super) fn are_confirmed(&self) -> bool {
+        let state = self.0.lock();
+        state.confirmed == state.made
     }
 
     pub(super) fn move_to(&self, attachment: &Arc<Attachment>) {
@@ -49,6 +67,7 @@ impl Acks {
             attachment.ack(acked);
         }
         let (number, counts_from) = (attached.number, attached.acks_from);
-        *state = State { attachment: Arc::downgrade(attachment), number, counts_from, acked };
+        *state =
+            State { attachment: Arc::downgrade(attachment), number, counts_from, acked, ..*state };
     }
 }

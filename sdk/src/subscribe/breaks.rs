@@ -72,7 +72,6 @@ impl Gap {
 }
 
 /// The choice of whether to go on after an interruption. The stream waits until it is made.
-#[derive(Debug)]
 #[must_use = "call `reattach`, or the stream ends"]
 pub struct Resume {
     pub(super) reason: EndReason,
@@ -92,5 +91,11 @@ impl Resume {
     /// with [`Break::Killed`].
     pub fn reattach(self) {
         let _ = self.consent.send(());
+    }
+}
+
+impl fmt::Debug for Resume {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Resume").field(&self.reason).finish()
     }
 }

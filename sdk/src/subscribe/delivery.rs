@@ -23,6 +23,11 @@ impl Delivery {
         self.position.id
     }
 
+    /// What [`Client::ack`](crate::Client::ack) takes, in this process or another.
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
     /// Its payload.
     pub fn payload(&self) -> &Bytes {
         self.message.payload()
@@ -50,7 +55,8 @@ impl Delivery {
     /// Acknowledges this message and all before it, without waiting. Use
     /// [`Subscription::flush`](crate::Subscription::flush) to know that it is durable.
     ///
-    /// It does nothing for a reader, or once another holder has attached.
+    /// It does nothing for a reader, once the subscription has been dropped, or once another holder
+    /// has attached or a seek has come.
     pub fn ack(&self) {
         if let Some(acks) = &self.acks {
             acks.ack(self.position);

@@ -169,6 +169,7 @@ impl Feed {
                 let error = self.operation.topic().into_iter().fold(error, Error::with_topic);
                 Some(self.end(Break::Failed(error)))
             }
+            _ if self.client.is_closed() => Some(self.end(Break::Failed(closed()))),
             _ if resumes_by_itself => {
                 tracing::debug!(%reason, "resuming");
                 self.state = self.resume();

@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, future::BoxFuture};
-use owlpost_protocol::{Ack, Attach, HolderId, Operation, Position, Ticket};
+use owlpost_protocol::{Attach, HolderId, Operation, Position, Ticket};
 
 use super::{Break, DEFAULT_BUFFER_BYTES, Delivery, feed::Feed};
 use crate::{
@@ -174,19 +174,22 @@ impl Subscription {
     /// Waits until every ack made so far is durable. It works while the stream is interrupted too.
     ///
     /// # Errors
-    /// [`ErrorKind::Superseded`] once another holder has attached.
+    /// Those of [`Client::ack`].
     pub async fn flush(&self) -> Result<(), Error> {
         let Some(acks) = &self.feed.acks else { return Ok(()) };
-        let ack = Ack::new(self.topic.clone(), self.subscriber.clone(), acks.position());
-        self.feed.client.relay(Operation::Ack(ack)).await.map(drop)
+        let made = acks.made();
+        self.feed.client.ack(&self.topic, &self.subscriber, acks.position()).await?;
+        acks.confirm(made);
+        Ok(())
     }
 
-    /// [Flushes](Self::flush), and then lets go of the subscription, which stays for the next
-    /// holder. It lets go even if the flush fails.
+    /// [Flushes](Self::flush) if an ack is unconfirmed, and then lets go of the subscription, which
+    /// stays for the next holder. It lets go even if the flush fails.
     ///
     /// A stock Hedwig hub cannot flush, so there it only waits until the hub has read the acks.
     pub async fn close(mut self) -> Result<(), Error> {
-        let flushed = self.flush().await;
+        let is_flushed = self.feed.acks.as_ref().is_none_or(|acks| acks.are_confirmed());
+        let flushed = if is_flushed { Ok(()) } else { self.flush().await };
         self.feed.detach().await;
         flushed.or_else(|error| match error.kind() {
             ErrorKind::Unsupported => Ok(()),

@@ -98,10 +98,10 @@ async fn set_retention(
     JsonBody(body): JsonBody<RetentionBody>,
 ) -> Answer {
     let age = body.max_age_seconds.as_f64().and_then(|age| input::seconds("", age).ok());
-    let mut retention = Retention::default();
-    retention.max_age = limit("max_age_seconds", &body.max_age_seconds, age, Duration::MAX)?;
-    retention.max_bytes =
-        limit("max_size_bytes", &body.max_size_bytes, body.max_size_bytes.as_u64(), u64::MAX)?;
+    let retention = Retention::new(
+        limit("max_age_seconds", &body.max_age_seconds, age, Duration::MAX)?,
+        limit("max_size_bytes", &body.max_size_bytes, body.max_size_bytes.as_u64(), u64::MAX)?,
+    );
     Ok(Json(rows::topic(&caller.admin().set_retention(topic, retention).await?)))
 }
 
