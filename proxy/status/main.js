@@ -25,7 +25,7 @@ import {
  *   mode: string | null, label: string | null, peer: string | null}} Subscription
  * @typedef {{time: string, topic: string, subscription: string, number: string, from: string,
  *   to: string}} Takeover
- * @typedef {{id: number, parent: number | null, status: string, moved: number | null, of: number | null,
+ * @typedef {{id: number, parent: number | null, status: string, finished_children: number, children: number,
  *   submitted: string, description: string, problem: string | null}} Procedure
  */
 
