@@ -1,6 +1,6 @@
 //! Rounds of faults under a workload, each judged by what its clients were told.
 //!
-//! A [`Victim`] is the world that suffers: simulated, or real processes. The workload, the history and
+//! A `Victim` is the world that suffers: simulated, or real processes. The workload, the history and
 //! the checker are the same for both.
 
 mod chaos;
