@@ -15,7 +15,7 @@ RUN apt-get update \
  && install -d -o owlpost /data
 COPY --from=build /installed/bin/owlpost /usr/local/bin/
 USER 10001
-# Beyond loopback, so a server starts only with --token-keys or --allow-unauthenticated.
+# Beyond loopback, so a server starts only with --token-keys, --tls-client-ca or --allow-unauthenticated.
 ENV OWLPOST_LISTEN=0.0.0.0:9099 OWLPOST_HTTP_LISTEN=0.0.0.0:9080 OWLPOST_DATA_DIR=/data
 VOLUME /data
 EXPOSE 9099 9080
