@@ -17,6 +17,21 @@ use crate::{args::Args, process};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
+/// Templates leave a variable empty to mean that it is not set. For these flags that would switch a
+/// protection off unnoticed, so an empty one is an error.
+const SAFEGUARDS: [&str; 10] = [
+    "hub-tls",
+    "hub-tls-ca",
+    "idempotency-key",
+    "nonce",
+    "require-tls",
+    "tls",
+    "tls-ca",
+    "tls-client-ca",
+    "token-audience",
+    "token-keys",
+];
+
 /// Parses this process's arguments. For help and usage errors, it exits as clap does.
 pub(crate) fn parse() -> Result<Args> {
     let mut command = with_variables(Args::command());
@@ -68,9 +83,8 @@ fn with_variables(command: Command) -> Command {
     let with_variable = |arg: Arg| match arg.get_long() {
         Some(long) => {
             let variable = format!("OWLPOST_{}", long.to_uppercase().replace('-', "_"));
-            // Templates leave a variable empty to mean that it is not set.
             let is_empty = std::env::var_os(&variable).is_some_and(|value| value.is_empty());
-            if is_empty { arg } else { arg.env(variable) }
+            if is_empty && !SAFEGUARDS.contains(&long) { arg } else { arg.env(variable) }
         }
         None => arg,
     };

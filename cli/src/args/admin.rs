@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use clap::{Subcommand, builder::BoolishValueParser};
+use clap::{
+    Subcommand,
+    builder::{BoolishValueParser, NonEmptyStringValueParser},
+};
 use owlpost::{SubscriberId, Topic, admin::Seek};
 
 use super::{
@@ -20,7 +23,7 @@ pub(crate) struct AdminArgs {
     pub(crate) json: bool,
 
     /// Makes a repeated move, drain, rebalance or delete follow the first one, and start nothing
-    #[arg(long, global = true, value_name = "KEY")]
+    #[arg(long, global = true, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     pub(crate) nonce: Option<String>,
 
     /// Return once a move, drain, rebalance, delete or abort is submitted, and leave it running

@@ -2,7 +2,10 @@
 
 use std::{ffi::OsString, io, path::PathBuf, time::Duration};
 
-use clap::{ValueEnum, builder::BoolishValueParser};
+use clap::{
+    ValueEnum,
+    builder::{BoolishValueParser, NonEmptyStringValueParser},
+};
 use owlpost::{Client, Mode, Start, SubscriberId, Topic};
 
 use super::{
@@ -112,7 +115,7 @@ pub(crate) struct PubArgs {
     pub(crate) property: Vec<(String, String)>,
 
     /// Store nothing if the topic has had this key lately. Line N of the input gets KEY/N
-    #[arg(long, value_name = "KEY")]
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     pub(crate) idempotency_key: Option<String>,
 
     /// Keep a leading byte order mark, and carriage returns at the ends of lines

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use clap::builder::BoolishValueParser;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 
 use super::values::socket_address;
 
@@ -13,7 +13,7 @@ pub(crate) struct SecurityArgs {
     pub(crate) token_keys: Vec<PathBuf>,
 
     /// Take only tokens whose `aud` has this
-    #[arg(long, value_name = "TEXT", help_heading = "Tokens")]
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new(), help_heading = "Tokens")]
     pub(crate) token_audience: Option<String>,
 
     /// A file with the token for requests that have none, such as those of Hedwig's clients

@@ -2,6 +2,8 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use clap::builder::NonEmptyStringValueParser;
+
 use super::values::duration;
 
 #[derive(Debug, clap::Args)]
@@ -36,6 +38,6 @@ pub(crate) struct TokenArgs {
     pub(crate) ttl: Duration,
 
     /// The servers' --token-audience, if they have one
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     pub(crate) token_audience: Option<String>,
 }

@@ -157,6 +157,24 @@ async fn a_flag_beats_a_variable_which_beats_the_file() {
 }
 
 #[tokio::test]
+async fn an_empty_variable_does_not_switch_a_safeguard_off() {
+    let standalone = Standalone::start(&[]).await;
+    let proxy =
+        format!("proxy --hub {} --listen 127.0.0.1:0 --http-listen 127.0.0.1:0", standalone.hub());
+    for (args, names) in [
+        (&*proxy, "TOKEN_KEYS TOKEN_AUDIENCE REQUIRE_TLS TLS_CLIENT_CA HUB_TLS HUB_TLS_CA"),
+        ("pub t m", "IDEMPOTENCY_KEY TLS TLS_CA"),
+        ("admin rebalance", "NONCE"),
+    ] {
+        for variable in names.split(' ').map(|name| format!("OWLPOST_{name}")) {
+            let output = soon(command(standalone.hub(), args).env(&variable, "").output()).await;
+            let remarks = complaint(output.unwrap());
+            assert!(remarks.contains(&format!("{variable} is set")), "{remarks}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn bench_measures_a_deployment_and_leaves_no_topic_behind() {
     let standalone = Standalone::start(&["--hubs", "2"]).await;
     let address = standalone.server.address();
