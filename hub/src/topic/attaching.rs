@@ -267,12 +267,13 @@ impl Serving {
         id: &SubscriberId,
         position: Position,
     ) -> Result<Option<AttachmentKey>, Error> {
-        if position.number.epoch() > self.epoch {
-            self.test_fence();
-            return Err(Error::new(ErrorKind::Unavailable, "the topic has a newer owner"));
-        }
         let deleted = || Error::new(ErrorKind::Deleted, "the subscription has been deleted");
         let subscription = self.state.subscriptions.get_mut(id).ok_or_else(deleted)?;
+        // A newer owner may have given the number. If so, `answer` finds out before it sends this.
+        if position.number > rules::current_number(Some(subscription), self.epoch) {
+            let why = "the subscription has had no such attachment; was it restored from a backup?";
+            return Err(Error::new(ErrorKind::Deleted, why));
+        }
         if !subscription.ack(position, self.delivery.last_id)? {
             return Ok(None);
         }

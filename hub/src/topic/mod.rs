@@ -150,7 +150,7 @@ impl OwnedTopic {
     pub(crate) fn test_fence(&self) {
         let mut serving = self.serving.lock();
         if !serving.delivery.attachments.is_empty() {
-            serving.test_fence();
+            let _ = serving.test_fence();
         }
     }
 

@@ -90,9 +90,14 @@ fn check_ticket(
             return Err(Error::new(ErrorKind::Killed, "a newer holder has attached since"));
         }
     }
-    let latest = subscription.map(|subscription| subscription.latest.number).unwrap_or_default();
-    let current = latest.max(AttachmentNumber::new(epoch, 0));
+    let current = current_number(subscription, epoch);
     if ticket.latest == current { Ok(()) } else { Err(Error::stale_ticket(current)) }
+}
+
+/// No attachment of the subscription has had a higher number, while `epoch`'s owner is the newest.
+pub(super) fn current_number(subscription: Option<&Subscription>, epoch: u64) -> AttachmentNumber {
+    let latest = subscription.map(|subscription| subscription.latest.number).unwrap_or_default();
+    latest.max(AttachmentNumber::new(epoch, 0))
 }
 
 impl Subscription {

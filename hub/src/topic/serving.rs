@@ -141,16 +141,20 @@ impl Serving {
                 | ErrorKind::Deleted
                 | ErrorKind::UnknownProducer
                 | ErrorKind::KeyReused,
-            ) => self.test_fence(),
+            ) => match self.test_fence() {
+                // A full disk must not keep an operator from learning what there is to delete.
+                Ok(()) | Err(StoreError::Full) => {}
+                Err(error) => return responder.send(Err(error.into())),
+            },
             Err(_) => return responder.send(result),
         }
         self.defer(Deferred::Answer(responder, result));
     }
 
     /// Appends an entry that changes nothing. It becomes durable only if this hub is still the owner.
-    pub(super) fn test_fence(&mut self) {
+    pub(super) fn test_fence(&mut self) -> Result<(), StoreError> {
         let nothing = Change::Cursors(Cursors::default());
-        let _ = self.recorder.append(&self.state, nothing, Urgency::Ordinary);
+        self.recorder.append(&self.state, nothing, Urgency::Ordinary)
     }
 
     /// Carries `deferred` out once everything appended so far is durable.

@@ -104,6 +104,19 @@ async fn the_retry_of_a_failed_write_is_stored_exactly_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_owner_that_cannot_write_does_not_say_that_a_subscription_is_missing() {
+    let world = Simulation::start(1, |_| {}).await;
+    let client = world.client();
+    client.publish("t", "").await.unwrap();
+    let attach = async || client.subscribe("t", "s").mode(Mode::Attach).await.unwrap_err().kind();
+
+    world.faults.refused_appends.store(1_000_000, SeqCst);
+    assert!(attach().await.is_transient());
+    world.faults.refused_appends.store(0, SeqCst);
+    assert_eq!(attach().await, ErrorKind::NotFound);
+}
+
+#[tokio::test(start_paused = true)]
 async fn stalled_storage_holds_back_receipts_and_deliveries_but_not_a_takeover() {
     let world = Simulation::start(1, |config| config.server.max_pending_publish_bytes = 0).await;
     let (client, rival) = (world.client(), world.client());
