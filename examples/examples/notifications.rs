@@ -2,8 +2,8 @@
 //!
 //! ```sh
 //! curl 127.0.0.1:3000/users/ada -d 'your order has shipped' -H 'Idempotency-Key: order 7'
-//! curl 127.0.0.1:3000/users/ada/phone             # waits for a notification
-//! curl 127.0.0.1:3000/users/ada/phone?seen=1-1.1  # acknowledges that position, and waits for the next
+//! curl 127.0.0.1:3000/users/ada/phone                  # waits for a notification, and its checkpoint
+//! curl 127.0.0.1:3000/users/ada/phone?seen=CHECKPOINT  # acknowledges it, and waits for the next
 //! ```
 //!
 //! The service keeps no state, so any number of copies can run. A device whose request was lost in a
@@ -56,13 +56,13 @@ async fn notify(
 
 #[derive(Deserialize)]
 struct Progress {
-    /// The position of the last notification that the device has shown.
+    /// The checkpoint of the last notification that the device has shown.
     seen: Option<String>,
 }
 
 #[derive(Serialize)]
 struct Notification {
-    position: String,
+    checkpoint: String,
     text: String,
 }
 
@@ -72,7 +72,7 @@ async fn poll(
     Query(Progress { seen }): Query<Progress>,
 ) -> Result<Response, Failure> {
     let topic = format!("users/{user}");
-    // The ack comes first, since attaching voids the positions of earlier requests.
+    // The ack comes first, since attaching voids the checkpoints of earlier requests.
     if let Some(seen) = seen {
         match client.ack(&topic, &device, seen.parse()?).await {
             // This request is a repeat, or an operator has moved or deleted the subscription.
@@ -97,7 +97,7 @@ async fn next(inbox: &mut Subscription) -> Result<Notification, Failure> {
         match inbox.recv().await {
             Ok(delivery) => {
                 let text = String::from_utf8_lossy(delivery.payload()).into();
-                return Ok(Notification { position: delivery.position().to_string(), text });
+                return Ok(Notification { checkpoint: delivery.checkpoint().to_string(), text });
             }
             Err(Break::Gap(_)) => {}
             Err(Break::Interrupted(resume)) => resume.reattach(),

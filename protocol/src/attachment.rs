@@ -105,34 +105,12 @@ impl Ticket {
 }
 
 /// A message, and the attachment that delivered it. An ack is judged by that attachment.
-///
-/// It prints as text that [`FromStr`] reads back, so it can travel to a device and return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Position {
     /// The message.
     pub id: MessageId,
     /// The attachment that delivered it.
     pub number: AttachmentNumber,
-}
-
-impl fmt::Display for Position {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.id, self.number)
-    }
-}
-
-impl FromStr for Position {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let read = || {
-            let (id, number) = text.split_once('-')?;
-            let (epoch, counter) = number.split_once('.')?;
-            let number = AttachmentNumber::new(epoch.parse().ok()?, counter.parse().ok()?);
-            Some(Self { id: id.parse().ok()?, number })
-        };
-        read().ok_or_else(|| Error::new(ErrorKind::Invalid, "expected a position such as 17-1.4"))
-    }
 }
 
 /// Settings stored with a subscription. An attach replaces those it gives and keeps the rest.

@@ -12,11 +12,12 @@ use owlpost_protocol::{Ack, AttachmentNumber, IdempotencyKey, Operation, Publish
 use tower::{Service, ServiceExt};
 
 use crate::{
-    Builder, Error, ErrorKind, Message, Outcome, Position, Publisher, Random, ReaderBuilder,
+    Builder, Checkpoint, Error, ErrorKind, Message, Outcome, Publisher, Random, ReaderBuilder,
     Receipt, Request, Response, SubscriberId, SubscriptionBuilder, Topic,
     admin::Admin,
     layer::{Pool, RedirectLayer, Stack},
     publish::Producer,
+    subscribe::Origin,
 };
 
 /// A client of Owlpost. Clones are cheap, and share their connections.
@@ -109,20 +110,22 @@ impl Client {
         ReaderBuilder::new(self.clone(), topic.as_ref())
     }
 
-    /// Acknowledges a subscription's messages up to a [delivery's position](crate::Delivery::position),
+    /// Acknowledges a subscription's messages up to a [delivery's checkpoint](crate::Delivery::checkpoint),
     /// and waits until that is durable. It needs no attachment, so any process can do it.
     ///
     /// # Errors
-    /// [`ErrorKind::Superseded`] once another holder has attached or a seek has come, and
-    /// [`ErrorKind::Deleted`] once the subscription is gone.
+    /// [`ErrorKind::Superseded`] once another holder has attached or a seek has come,
+    /// [`ErrorKind::Deleted`] once the subscription is gone, and [`ErrorKind::Invalid`] for the checkpoint
+    /// of another subscription.
     pub async fn ack(
         &self,
         topic: impl AsRef<str>,
         subscriber: impl AsRef<str>,
-        position: Position,
+        checkpoint: Checkpoint,
     ) -> Result<(), Error> {
         let (topic, subscriber) =
             (Topic::new(topic.as_ref())?, SubscriberId::new(subscriber.as_ref())?);
+        let position = checkpoint.position_in(Origin::of(&topic, &subscriber))?;
         self.relay(Operation::Ack(Ack::new(topic, subscriber, position))).await.map(drop)
     }
 

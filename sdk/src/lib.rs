@@ -57,13 +57,14 @@ pub use client::Client;
 pub use dial::{Dialer, TcpDialer};
 pub use owlpost_protocol::{
     AttachmentNumber, EndReason, Error, ErrorKind, MAX_MESSAGE_BYTES, Message, MessageId, Mode,
-    OsRandom, Outcome, Position, Preferences, Properties, Random, SeededRandom, Start,
-    SubscriberId, Token, Topic, Transport,
+    OsRandom, Outcome, Preferences, Properties, Random, SeededRandom, Start, SubscriberId, Token,
+    Topic, Transport,
 };
 pub use publish::{PendingReceipt, Publisher, Receipt};
 pub use request::{Request, Response};
 pub use subscribe::{
-    Break, Delivery, Gap, Reader, ReaderBuilder, Resume, Subscription, SubscriptionBuilder,
+    Break, Checkpoint, Delivery, Gap, Reader, ReaderBuilder, Resume, Subscription,
+    SubscriptionBuilder,
 };
 #[cfg(feature = "tls")]
 pub use tls::Tls;

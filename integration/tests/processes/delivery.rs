@@ -2,7 +2,11 @@
 
 use std::time::SystemTime;
 
-use owlpost::{Break, EndReason, ErrorKind, MAX_MESSAGE_BYTES, Message, Mode, Outcome, Start};
+use owlpost::{
+    AttachmentNumber, Break, EndReason, ErrorKind, MAX_MESSAGE_BYTES, Message, Mode, Outcome,
+    Start, SubscriberId, Topic,
+    relay::{Ack, Operation, Position},
+};
 use owlpost_integration::{StockClient, soon};
 
 use crate::support::*;
@@ -150,21 +154,44 @@ async fn stalled_subscribers_delay_no_neighbour_and_grow_no_memory() {
 }
 
 #[tokio::test]
-async fn a_position_acks_from_another_client_and_never_in_a_later_topic_of_the_name() {
+async fn a_checkpoint_acks_from_another_client_and_never_in_a_later_topic_of_the_name() {
     let standalone = Standalone::start(&[]).await;
     let (client, other) = (standalone.client().await, connect(standalone.hub()).await);
     publish(&client, "t", 1..=3).await;
-    let seen = expect(&mut subscribe(&client, "t", KILL).await, 1..=2).await.position().to_string();
+    let seen =
+        expect(&mut subscribe(&client, "t", KILL).await, 1..=2).await.checkpoint().to_string();
     let ack = async || other.ack("t", "s", seen.parse().unwrap()).await.map_err(|e| e.kind());
     assert_eq!(ack().await, Ok(()));
     assert_eq!(subscribe(&client, "t", KILL).await.start_id(), 3);
 
     admin(standalone.hub(), "delete t").await;
-    assert_eq!(ack().await, Err(owlpost::ErrorKind::Deleted));
+    assert_eq!(ack().await, Err(ErrorKind::Deleted));
     publish(&client, "t", 1..=3).await;
-    assert_eq!(ack().await, Err(owlpost::ErrorKind::Deleted));
+    assert_eq!(ack().await, Err(ErrorKind::Deleted));
     let _holder = subscribe(&client, "t", KILL).await;
-    assert_eq!(ack().await, Err(owlpost::ErrorKind::Superseded));
+    assert_eq!(ack().await, Err(ErrorKind::Superseded));
+}
+
+#[tokio::test]
+async fn what_was_delivered_elsewhere_acknowledges_nothing() {
+    let standalone = Standalone::start(&[]).await;
+    let client = standalone.client().await;
+    publish(&client, "t", 1..=3).await;
+    let own = subscribe(&client, "t", KILL).await.fence();
+    let neighbours = client.subscribe("t", "neighbour").await.unwrap().recv().await.unwrap();
+    let readers = client.read("t").await.unwrap().recv().await.unwrap();
+    for delivery in [&neighbours, &readers] {
+        let refusal = client.ack("t", "s", delivery.checkpoint()).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::Invalid);
+    }
+
+    // The second is what a client holds once its hub has been restored from a backup.
+    for number in [neighbours.fence(), AttachmentNumber::new(own.epoch() + 9, 1)] {
+        let (topic, subscriber) = (Topic::new("t").unwrap(), SubscriberId::new("s").unwrap());
+        let ack = Operation::Ack(Ack::new(topic, subscriber, Position { id: 1, number }));
+        assert_eq!(soon(client.relay(ack)).await.unwrap_err().kind(), ErrorKind::Deleted);
+    }
+    assert_eq!(subscribe(&client, "t", KILL).await.start_id(), 1);
 }
 
 #[tokio::test]
@@ -181,12 +208,9 @@ async fn closing_fails_only_for_acks_that_are_unconfirmed() {
     let delivery = expect(&mut late, 2..=2).await;
     let mut last = subscribe(&client, "t", KILL).await;
     delivery.ack();
-    assert_eq!(late.close().await.unwrap_err().kind(), owlpost::ErrorKind::Superseded);
+    assert_eq!(late.close().await.unwrap_err().kind(), ErrorKind::Superseded);
 
     client.close().await;
     let end = next_break(&mut last).await;
-    assert!(
-        matches!(&end, owlpost::Break::Failed(e) if e.kind() == owlpost::ErrorKind::Closed),
-        "{end}"
-    );
+    assert!(matches!(&end, owlpost::Break::Failed(e) if e.kind() == ErrorKind::Closed), "{end}");
 }

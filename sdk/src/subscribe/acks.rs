@@ -5,11 +5,15 @@ use std::sync::{Arc, Weak};
 use owlpost_protocol::{AttachmentNumber, MessageId, Position};
 use parking_lot::Mutex;
 
+use super::Origin;
 use crate::relay::Attachment;
 
 /// Shared by a subscription and the messages that it has handed out.
-#[derive(Debug, Default)]
-pub(super) struct Acks(Mutex<State>);
+#[derive(Debug)]
+pub(super) struct Acks {
+    pub(super) origin: Origin,
+    state: Mutex<State>,
+}
 
 #[derive(Debug, Default)]
 struct State {
@@ -24,8 +28,12 @@ struct State {
 }
 
 impl Acks {
+    pub(super) fn new(origin: Origin) -> Self {
+        Self { origin, state: Mutex::default() }
+    }
+
     pub(super) fn ack(&self, position: Position) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         if position.number < state.counts_from || position.id <= state.acked {
             return;
         }
@@ -38,28 +46,28 @@ impl Acks {
 
     /// The last ack, as made by the latest attachment.
     pub(super) fn position(&self) -> Position {
-        let state = self.0.lock();
+        let state = self.state.lock();
         Position { id: state.acked, number: state.number }
     }
 
     pub(super) fn made(&self) -> u64 {
-        self.0.lock().made
+        self.state.lock().made
     }
 
     pub(super) fn confirm(&self, count: u64) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.confirmed = state.confirmed.max(count);
     }
 
     pub(super) fn are_confirmed(&self) -> bool {
-        let state = self.0.lock();
+        let state = self.state.lock();
         state.confirmed == state.made
     }
 
     pub(super) fn move_to(&self, attachment: &Arc<Attachment>) {
         let attached = attachment.attached();
         let cursor = attached.next_id.saturating_sub(1);
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let still_count = state.number >= attached.acks_from;
         let acked = if still_count { state.acked.max(cursor) } else { cursor };
         // The application may have acked while the request was under way.

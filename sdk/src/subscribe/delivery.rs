@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::SystemTime};
 use bytes::Bytes;
 use owlpost_protocol::Position;
 
-use super::acks::Acks;
+use super::{Checkpoint, acks::Acks};
 use crate::{AttachmentNumber, Message, MessageId, Properties};
 
 /// A delivered message.
@@ -23,9 +23,11 @@ impl Delivery {
         self.position.id
     }
 
-    /// What [`Client::ack`](crate::Client::ack) takes, in this process or another.
-    pub fn position(&self) -> Position {
-        self.position
+    /// What [`Client::ack`](crate::Client::ack) takes, in this process or another. A reader's
+    /// acknowledges nothing.
+    pub fn checkpoint(&self) -> Checkpoint {
+        let origin = self.acks.as_ref().map(|acks| acks.origin);
+        Checkpoint::new(origin.unwrap_or_default(), self.position)
     }
 
     /// Its payload.

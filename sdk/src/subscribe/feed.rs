@@ -13,7 +13,7 @@ use owlpost_protocol::{Attached, Batch, Operation, Position, RecordsIter, Ticket
 use tokio::{sync::oneshot, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Break, Delivery, Gap, Resume, acks::Acks, attaching};
+use super::{Break, Delivery, Gap, Origin, Resume, acks::Acks, attaching};
 use crate::{
     AttachmentNumber, Client, EndReason, Error, ErrorKind, MessageId, Mode, Start,
     backoff::Backoff, pool::closed, relay::Attachment,
@@ -63,10 +63,16 @@ impl Feed {
     ) -> Result<Self, Error> {
         let attachment = attaching::attach(&client, &mut operation).await?;
         let attached = attachment.attached().clone();
+        let acks = match &operation {
+            Operation::Attach(attach) => {
+                Some(Arc::new(Acks::new(Origin::of(&attach.topic, &attach.subscriber))))
+            }
+            _ => None,
+        };
         let mut feed = Self {
             backoff: Backoff::new(client.random().clone()),
             client,
-            acks: matches!(operation, Operation::Attach(_)).then(Arc::default),
+            acks,
             operation,
             first_number: attached.number,
             next_id: attached.next_id,
@@ -128,6 +134,10 @@ impl Feed {
 
     /// Ends the stream, and waits until the owner has let go of the attachment.
     pub(super) async fn detach(&mut self) {
+        // A resume that is still under way is abandoned, since it may be waiting out an outage.
+        if matches!(&self.state, State::Resuming(resuming) if resuming.is_finished()) {
+            self.finish_resuming().await;
+        }
         if let State::Attached(flowing) = std::mem::replace(&mut self.state, State::Ended) {
             let _ =
                 tokio::time::timeout(self.client.deadline(), flowing.attachment.detach(None)).await;

@@ -3,12 +3,15 @@
 mod acks;
 mod attaching;
 mod breaks;
+mod checkpoint;
 mod delivery;
 mod feed;
 mod reader;
 mod subscription;
 
 pub use breaks::{Break, Gap, Resume};
+pub use checkpoint::Checkpoint;
+pub(crate) use checkpoint::Origin;
 pub use delivery::Delivery;
 pub use reader::{Reader, ReaderBuilder};
 pub use subscription::{Subscription, SubscriptionBuilder};

@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, future::BoxFuture};
-use owlpost_protocol::{Attach, HolderId, Operation, Position, Ticket};
+use owlpost_protocol::{Ack, Attach, HolderId, Operation, Position, Ticket};
 
 use super::{Break, DEFAULT_BUFFER_BYTES, Delivery, feed::Feed};
 use crate::{
@@ -178,7 +178,8 @@ impl Subscription {
     pub async fn flush(&self) -> Result<(), Error> {
         let Some(acks) = &self.feed.acks else { return Ok(()) };
         let made = acks.made();
-        self.feed.client.ack(&self.topic, &self.subscriber, acks.position()).await?;
+        let ack = Ack::new(self.topic.clone(), self.subscriber.clone(), acks.position());
+        self.feed.client.relay(Operation::Ack(ack)).await?;
         acks.confirm(made);
         Ok(())
     }
