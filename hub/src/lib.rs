@@ -16,10 +16,9 @@
 //! store.close().await?;
 //! # Ok(()) }
 //! ```
-//!
-//! A request goes from its channel's session to `ownership`, which finds or loads the topic, and on
-//! to `topic`, which answers it from memory or once the [`store`] has made it durable.
 
+// A request goes from its channel's `session` to `ownership`, which finds or loads the topic, and on
+// to `topic`, which answers it from memory or once the `store` has made it durable.
 mod admin;
 mod config;
 mod hub;

@@ -1,11 +1,8 @@
 //! Owlpost's proxy: any number of client channels in, a few shared hub connections out.
 //!
 //! It is an application of the SDK's [`relay`](owlpost::relay) level. It keeps no state that must
-//! outlive it, and never acks, resumes or renumbers for a client, so a client can come back through
-//! any other proxy.
-//!
-//! `relay` is the core. `native` adapts it to the native protocol, and `web` to HTTP, server-sent
-//! events and WebSocket.
+//! outlive it, and never acks or resumes for a client, so a client can come back through any other
+//! proxy. It serves the native protocol, HTTP, server-sent events and WebSocket.
 //!
 //! ```no_run
 //! use owlpost_proxy::{Proxy, ProxyConfig};
@@ -17,6 +14,7 @@
 //! # Ok(()) }
 //! ```
 
+// `relay` is the core. `native` and `web` adapt it to their transports.
 mod config;
 mod native;
 mod proxy;

@@ -2,13 +2,12 @@
 //!
 //! A program that embeds either needs only the settings and ports that are documented here. The rest is
 //! hidden, and may change with any version.
-//!
-//! A `Server` takes connections from its [`Port`]s, and gets each through the PROXY header and TLS.
-//! On a native port it negotiates the extensions, and turns Hedwig's stock requests into their
-//! extended equivalents. A `Session` therefore handles one kind of client, and answers through a
-//! `Channel`, which renders each frame in the dialect that its client speaks. Whatever its
-//! transport, every request passes the `Admission`, which checks its token and reserves its room.
 
+// A `Server` takes connections from its `Port`s, and gets each through the PROXY header and TLS.
+// On a native port it negotiates the extensions, and turns Hedwig's stock requests into their
+// extended equivalents. A `Session` therefore handles one kind of client, and answers through a
+// `Channel`, which renders each frame in the dialect that its client speaks. Whatever its
+// transport, every request passes the `Admission`, which checks its token and reserves its room.
 mod admission;
 pub mod auth;
 mod config;

@@ -170,7 +170,9 @@ async fn stuck_procedures_say_why_and_are_rolled_back_or_bypassed() {
     assert!(moving.problem.unwrap().contains("hub-c:1"));
     assert_eq!(admin.abort_if_queued(moving.id).await.unwrap_err().kind(), ErrorKind::Busy);
     admin.abort(moving.id).await.unwrap();
-    assert_eq!(soon(admin.wait(moving.id)).await.unwrap().status, ProcedureStatus::Failed);
+    let aborted = soon(admin.wait(moving.id)).await.unwrap();
+    assert_eq!(aborted.status, ProcedureStatus::Failed);
+    assert_eq!(aborted.into_result().unwrap_err().kind(), ErrorKind::ProcedureFailed);
     assert_eq!(world.owner("a").await, Some(1));
 
     let child = stuck(drain(1)).await;
