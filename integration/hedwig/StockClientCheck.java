@@ -1,6 +1,7 @@
 import com.google.protobuf.ByteString;
-import java.util.ArrayList;
-import java.util.List;
+import java.io.StringWriter;
+import java.util.LinkedHashMap;
+import java.util.Map;
 import java.util.Scanner;
 import java.util.concurrent.BlockingQueue;
 import java.util.concurrent.LinkedBlockingQueue;
@@ -17,6 +18,10 @@ import org.apache.hedwig.protocol.PubSubProtocol.SubscribeRequest.CreateOrAttach
 import org.apache.hedwig.protocol.PubSubProtocol.SubscriptionEvent;
 import org.apache.hedwig.protocol.PubSubProtocol.SubscriptionOptions;
 import org.apache.hedwig.protocol.PubSubProtocol.SubscriptionPreferences;
+import org.apache.log4j.Level;
+import org.apache.log4j.Logger;
+import org.apache.log4j.PatternLayout;
+import org.apache.log4j.WriterAppender;
 
 /**
  * Drives Hedwig's client, and exits with 1 at the first surprise. Each argument is a way to connect:
@@ -42,10 +47,14 @@ public final class StockClientCheck {
   }
 
   public static void main(String[] ways) {
-    // The log would go to standard output, which is for the test.
-    org.apache.log4j.LogManager.getRootLogger().setLevel(org.apache.log4j.Level.OFF);
+    // Standard output is for the test, so the client's log is kept until something fails.
+    StringWriter log = new StringWriter();
+    Logger root = Logger.getRootLogger();
+    root.removeAllAppenders();
+    root.addAppender(new WriterAppender(new PatternLayout("%d %p %c{1}: %m%n"), log));
+    root.setLevel(Level.INFO);
     try {
-      List<BlockingQueue<Message>> followed = new ArrayList<>();
+      Map<String, BlockingQueue<Message>> followed = new LinkedHashMap<>();
       for (String way : ways) {
         StockClientCheck check = new StockClientCheck(way);
         for (int index = 0; index < TOPICS; index++) {
@@ -54,19 +63,21 @@ public final class StockClientCheck {
         check.window(check.topic("window"));
         check.bound(check.topic("bound"));
         check.filters(check.topic("filters"));
-        followed.add(check.follow(check.topic("followed")));
+        followed.put(way, check.follow(check.topic("followed")));
       }
       System.out.println("ready");
       for (Scanner input = new Scanner(System.in); input.hasNextLong(); ) {
         long id = input.nextLong();
-        for (BlockingQueue<Message> inbox : followed) {
+        for (String way : ways) {
+          root.info("Waiting for message " + id + " by " + way);
           // Nothing is consumed, so each resubscribe starts again from the first message.
-          while (idOf(next(inbox)) != id) {}
+          while (idOf(next(followed.get(way))) != id) {}
         }
         System.out.println("received " + id);
       }
       System.exit(0);
     } catch (Exception | AssertionError failure) {
+      System.err.print(log);
       failure.printStackTrace();
       System.exit(1);
     }

@@ -49,6 +49,8 @@ async fn the_java_client_works_in_every_mode_and_follows_moves_and_restarts() {
     }
     check.receives(&client, &followed, 2).await;
 
-    standalone.crash_and_restart().await;
+    // A client that redials at once can reach the dying process's listener, and be reset as it
+    // writes its request. It then resubscribes twice, and one attempt closes the other's channel.
+    check.frozen_during(standalone.crash_and_restart()).await;
     check.receives(&standalone.client().await, &followed, 3).await;
 }

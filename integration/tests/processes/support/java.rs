@@ -4,6 +4,7 @@ use std::process::Stdio;
 
 use owlpost::Client;
 use owlpost_integration::soon;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
     process::{Child, ChildStdout, Command},
@@ -35,6 +36,15 @@ impl Check {
                 None => panic!("the client has failed after {lines:#?}"),
             }
         }
+    }
+
+    /// Keeps the client from noticing anything until `meanwhile` has ended.
+    pub(crate) async fn frozen_during(&self, meanwhile: impl Future<Output = ()>) {
+        let pid = self.process.id().and_then(|id| Pid::from_raw(id as i32)).unwrap();
+        kill_process(pid, Signal::STOP).unwrap();
+        waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED).unwrap();
+        meanwhile.await;
+        kill_process(pid, Signal::CONT).unwrap();
     }
 
     pub(crate) async fn receives(&mut self, client: &Client, topics: &[&str], id: u64) {
