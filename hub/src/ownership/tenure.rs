@@ -50,7 +50,7 @@ impl Tenure {
             Err(error) => {
                 let callers = self.give_up(true);
                 // Answered any sooner, a client could be sent back here by the record left behind.
-                Box::pin(self.let_go(None)).await;
+                let _ = Box::pin(self.free_unattended()).await;
                 (callers, error)
             }
         };
@@ -190,6 +190,18 @@ impl Tenure {
             None => hub.address != self.ownership.me.address,
         });
         self.ownership.placement.lock().choose(&members)
+    }
+
+    /// After a failed acquisition, deletes the record unless another live hub is acting on it. A dead
+    /// hub's goes too: its rescue may have been among the callers, and does not come again.
+    async fn free_unattended(&self) -> Result<(), StoreError> {
+        let ownership = &self.ownership;
+        let Some((OwnerRecord { hub, .. }, version)) = ownership.record(&self.topic).await? else {
+            return Ok(());
+        };
+        let is_attended = hub.address != ownership.me.address
+            && ownership.members().await?.iter().any(|member| member.hub == hub);
+        if is_attended { Ok(()) } else { ownership.metadata.delete(&self.key, version).await }
     }
 
     /// Deletes this hub's record or, to hand the topic over, assigns it to another hub.

@@ -91,6 +91,28 @@ async fn the_reboot_outage_leaves_no_loop_and_no_record() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_dead_hubs_record_is_freed_though_its_rescue_shares_a_clients_failed_acquisition() {
+    for seed in seeds(5) {
+        let mut world = SimulatedCluster::start(seed, |_| {}).await;
+        world.client().publish("t", "").await.unwrap();
+        let victim = world.owner("t").await.unwrap();
+        world.crash(victim);
+        world.bookies.bookies()[..2].iter().for_each(|bookie| world.bookies.stop(bookie));
+
+        // A new request each millisecond, so that one is waiting when the rescue begins.
+        sleep(world.config.liveness_timeout - SECOND / 10).await;
+        let survivors = (0..3).filter(|hub| *hub != victim);
+        let requests = survivors.flat_map(|hub| (0..200).map(move |delay| (hub, delay)));
+        join_all(requests.map(async |(hub, delay)| {
+            sleep(Duration::from_millis(delay)).await;
+            client_of(&world, hub, SECOND).read("t").await.unwrap_err();
+        }))
+        .await;
+        assert_eq!(world.owner("t").await, None);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn random_faults_lose_no_receipt() {
     for seed in seeds(6) {
         let mut world = SimulatedCluster::start(seed, |_| {}).await;
