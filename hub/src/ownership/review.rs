@@ -6,7 +6,10 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use owlpost_protocol::Topic;
-use tokio::{sync::Semaphore, time::sleep};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep},
+};
 
 use super::{
     Caller, Ownership,
@@ -21,7 +24,16 @@ const PARALLEL_REVIEWS: usize = 32;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
+/// How long a hub that starts waits for both of its stores. They connect apart, and with only the
+/// metadata it would find itself unfit, and free what was assigned to it.
+const CONNECTION_PATIENCE: Duration = Duration::from_secs(2);
+const CONNECTION_PAUSE: Duration = Duration::from_millis(5);
+
 pub(super) async fn run(ownership: &Arc<Ownership>) {
+    let start = Instant::now();
+    while ownership.check_store().is_err() && start.elapsed() < CONNECTION_PATIENCE {
+        sleep(CONNECTION_PAUSE).await;
+    }
     let turns = Arc::new(Semaphore::new(PARALLEL_REVIEWS));
     loop {
         if let Err(error) = follow_one_watch(ownership, &turns).await {

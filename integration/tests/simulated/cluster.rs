@@ -192,6 +192,24 @@ async fn a_hub_that_restarts_acts_at_once_on_every_record_that_names_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_hub_that_reaches_its_logs_a_moment_after_its_metadata_keeps_its_assignment() {
+    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    world.terminate(2).await;
+    let client = client_of(&world, 0, SECOND);
+    client.publish("ballast", "").await.unwrap();
+    world.crash(1);
+    client.read("assigning").await.unwrap_err();
+
+    let bookies = world.bookies.bookies();
+    bookies.iter().for_each(|bookie| world.bookies.stop(bookie));
+    world.start_hub(1).await;
+    sleep(SECOND / 2).await;
+    bookies.iter().for_each(|bookie| world.bookies.start(bookie));
+    sleep(SECOND / 5).await;
+    assert_eq!((world.owner("assigning").await, world.faults.opens.load(SeqCst)), (Some(1), 2));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_hub_that_was_replaced_unawares_gives_no_stale_answer_and_rejoins() {
     let world = SimulatedCluster::start(1, |_| {}).await;
     let stale = client_of(&world, 0, 30 * SECOND);
