@@ -5,7 +5,7 @@
  * @typedef {{id: number, time: string, properties: object, text?: string, base64?: string}} Message
  *
  * @typedef {object} Connection
- * @property {(eventId: string) => Promise<unknown>} ack
+ * @property {(eventId: string) => Promise<unknown>} ack Rejects if it is worth repeating.
  * @property {() => void} close
  *
  * @callback Listener Hears the proxy's events, and two of a transport's own: "lost" and "refused".
@@ -28,6 +28,10 @@ export const HEARTBEAT_SECONDS = 5;
 const FINAL = ["killed", "deleted", "damaged", "refused"];
 const FIRST_PAUSE_MS = 100;
 const LONGEST_PAUSE_MS = 5000;
+const ACK_RETRY_PAUSE_MS = 1000;
+
+/** @param {number} milliseconds @returns {Promise<void>} */
+const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
 
 /**
  * Resolves with the reason once the subscription has ended for good.
@@ -77,7 +81,7 @@ export async function follow(place, { transport, getToken, onMessage, onStatus }
       // A connection can die without a word, and the browser would wait for many minutes.
       const watchForSilence = () => (silence = setTimeout(hear, 3000 * HEARTBEAT_SECONDS, "lost"));
       const connection = transport(place, token, resume, hear);
-      const ack = oneAtATime(connection.ack);
+      const ack = oneAtATime(connection.ack, () => isOver);
       watchForSilence();
     });
 
@@ -85,7 +89,7 @@ export async function follow(place, { transport, getToken, onMessage, onStatus }
     const ending = await getToken().then(connect, () => "lost");
     if (FINAL.includes(ending)) return ending;
     onStatus("reconnecting");
-    await new Promise((wake) => setTimeout(wake, pause * (0.5 + Math.random())));
+    await sleep(pause * (0.5 + Math.random()));
     pause = Math.min(2 * pause, LONGEST_PAUSE_MS);
   }
 }
@@ -93,18 +97,24 @@ export async function follow(place, { transport, getToken, onMessage, onStatus }
 /**
  * Acks are cumulative, so while one is under way only the newest needs to wait.
  * @param {Connection["ack"]} send
+ * @param {() => boolean} isOver
  * @returns {(eventId: string) => Promise<void>}
  */
-function oneAtATime(send) {
+function oneAtATime(send, isOver) {
   let [newest, isBusy] = ["", false];
   return async (eventId) => {
     newest = eventId;
     if (isBusy) return;
     isBusy = true;
-    for (let sent = ""; sent !== newest; ) {
-      sent = newest;
-      // One that fails is made up for by the next.
-      await send(sent).catch(() => {});
+    for (let acked = ""; acked !== newest && !isOver(); ) {
+      const sent = newest;
+      try {
+        await send(sent);
+        acked = sent;
+      } catch {
+        // On a quiet topic no later ack would make up for it.
+        await sleep(ACK_RETRY_PAUSE_MS);
+      }
     }
     isBusy = false;
   };

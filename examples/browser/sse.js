@@ -41,13 +41,15 @@ export function overEventSource({ server, topic, subscription }, token, resume, 
   });
 
   return {
-    ack: (eventId) =>
-      fetch(`${route}/ack`, {
+    ack: async (eventId) => {
+      const { status } = await fetch(`${route}/ack`, {
         method: "POST",
         headers: token ? { authorization: `Bearer ${token}` } : {},
         body: JSON.stringify({ event_id: eventId }),
         signal: AbortSignal.timeout(10_000),
-      }),
+      });
+      if (status >= 500 || status === 429) throw new Error(`the ack was answered with ${status}`);
+    },
     close: () => source.close(),
   };
 }

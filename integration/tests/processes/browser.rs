@@ -132,6 +132,24 @@ async fn the_example_misses_nothing_over_a_websocket() {
 
 #[tokio::test]
 #[ignore = "needs Chromium"]
+async fn the_example_repeats_an_ack_that_fails() {
+    let (backend, chromium) = (Backend::start(), Chromium::start().await);
+    chromium.open(&format!("{}/token", backend.origin)).await;
+    let script = "window.acks = [];
+        const ack = async (id) => { if (acks.push(id) < 3) throw new Error('503'); };
+        const transport = (place, token, resume, hear) => {
+            if (!resume) setTimeout(hear, 0, 'message', {}, 'last');
+            return { ack, close() {} };
+        };
+        const options = { transport, getToken: async () => '', onMessage() {}, onStatus() {} };
+        import('/follow.js').then(({ follow }) => follow({}, options));";
+    chromium.run(script).await;
+    let wanted = json!(["last", "last", "last"]);
+    eventually(async || (chromium.run("return acks").await == wanted).then_some(())).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
 async fn two_bare_event_sources_do_not_fight() {
     let (mut standalone, chromium) = (Standalone::start(&[]).await, Chromium::start().await);
     let client = standalone.client().await;
