@@ -3,10 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use owlpost::Client;
-use owlpost_hub::store::{
-    Metadata,
-    cluster::{ClusterConfig, ClusterStore},
-};
+use owlpost_hub::store::{Metadata, cluster::ClusterStore};
 
 use crate::{LocalCluster, Owlpost, Server, eventually, soon};
 
@@ -42,8 +39,8 @@ impl Deployment {
         for _ in 0..2 {
             proxies.push(owlpost.proxy(&seeds).await);
         }
-        let observer = ClusterStore::open(ClusterConfig::new(storage.zookeeper()));
-        soon(observer.connected()).await.expect("the settings are the defaults");
+        let observer = ClusterStore::open(storage.patient_config());
+        soon(observer.connected()).await.expect("the settings are valid");
         Self { proxies, hubs, observer, storage }
     }
 

@@ -1,7 +1,8 @@
 //! Real ZooKeeper and bookie processes, by way of the `local-cluster` script.
 
-use std::{path::Path, process::Stdio};
+use std::{path::Path, process::Stdio, time::Duration};
 
+use owlpost_hub::store::cluster::ClusterConfig;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::{
@@ -57,6 +58,16 @@ impl LocalCluster {
     /// ZooKeeper's address.
     pub fn zookeeper(&self) -> &str {
         &self.zookeeper
+    }
+
+    /// Settings for a test's own store, whose calls outlast a stall of the machine. With the defaults,
+    /// 1.6 s of silence ends ZooKeeper's connection.
+    pub fn patient_config(&self) -> ClusterConfig {
+        let (mut config, patience) = (ClusterConfig::new(&self.zookeeper), Duration::from_secs(60));
+        config.liveness_timeout = patience;
+        (config.ledgers.request_timeout, config.ledgers.confirm_timeout) = (patience, patience);
+        config.ledgers.zookeeper_timeout = patience;
+        config
     }
 
     pub(crate) fn directory(&self) -> &Path {

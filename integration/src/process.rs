@@ -193,18 +193,16 @@ impl Server {
         soon(self.child.wait()).await.expect("the process exits")
     }
 
-    /// Starts a process that has ended again, with its proxy and first hub on the same ports.
+    /// Starts a process that has ended again, on the same ports unless they are several hubs'.
     pub async fn start_again(&mut self) {
         let mut command = self.owlpost.command(&self.args);
         command.args(["--listen", self.address(), "--http-listen", self.http_address()]);
         if self.ready.contains_key("hubs") && !self.args.iter().any(|arg| arg == "--hub-listen") {
-            // The ports after the first hub's may be taken, so several hubs get new ones.
-            let hubs = self.hubs();
-            let host = hubs[0].rsplit_once(':').expect("host:port").0;
-            command.arg("--hub-listen").arg(if hubs.len() == 1 {
-                hubs[0].into()
-            } else {
-                format!("{host}:0")
+            // The ports after the first hub's may be taken, so several hubs get new ones. They bind
+            // first, and on the same host could be given the proxy's.
+            command.arg("--hub-listen").arg(match self.hubs()[..] {
+                [only] => only.into(),
+                _ => format!("{}:0", private_host()),
             });
         }
         (self.child, self.ready) = launch(command, self.log.clone()).await;

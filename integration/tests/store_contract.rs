@@ -37,7 +37,14 @@ async fn entries_come_back_in_order_by_position_and_key(Seams { logs, .. }: Seam
     assert_eq!(log.durable(3).await.unwrap(), 4);
     log.close(Bytes::new()).await;
     let log = logs.open(&topic(), 2).await.unwrap();
-    assert_eq!(log.read(1, usize::MAX).await.unwrap(), ["key 5", "key 5", "key 9"]);
+    // A read may end early, as it does at a bookie that is behind.
+    let mut entries = Vec::new();
+    while entries.len() < 3 {
+        let read = log.read(1 + entries.len() as u64, usize::MAX).await.unwrap();
+        assert!(!read.is_empty());
+        entries.extend(read);
+    }
+    assert_eq!(entries, ["key 5", "key 5", "key 9"]);
     assert_eq!(log.read(0, 0).await.unwrap(), ["key 0"]);
     assert!(matches!(log.read(4, 1).await, Err(StoreError::NotHeld(4))));
     for (key, position) in [(0, 0), (1, 1), (5, 1), (6, 3), (10, 4)] {
@@ -186,7 +193,7 @@ async fn in_memory() -> EmbeddedStore {
 }
 
 async fn on_cluster(cluster: &LocalCluster, root: &str) -> [ClusterStore; 2] {
-    let mut config = ClusterConfig::new(cluster.zookeeper());
+    let mut config = cluster.patient_config();
     config.root = format!("/contract/{root}");
     let stores = [(); 2].map(|()| ClusterStore::open(config.clone()));
     for store in &stores {

@@ -95,9 +95,9 @@ async fn rolling_both_proxies_and_reloading_the_balancer_under_5000_subscribers_
 #[ignore = "needs HAProxy"]
 async fn quiet_streams_and_sockets_outlast_the_balancers_idle_timeout() {
     let standalone = Standalone::start(&[]).await;
-    // A tenth of the real times, in the same proportion.
+    // Ten heartbeats outlast the timeout, which leaves room for a stall between two of them.
     let proxies = two_proxies(&standalone, &["--proxy-protocol", "--web-heartbeat", "1s"]).await;
-    let vip = Vip::haproxy(&proxies, |config| config.replace("30s", "3s")).await;
+    let vip = Vip::haproxy(&proxies, |config| config.replace("30s", "6s")).await;
     let mut socket = Follower::attach(&vip.door, Transport::WebSocket, "t", "s").await;
     let mut events = vip.door.web.events("/v1/topics/t/events").await.unwrap();
     events.expect("attached").await;

@@ -1,7 +1,5 @@
 //! Takeover behind a real load balancer.
 
-use std::time::Duration;
-
 use owlpost::{
     Break, Client, ErrorKind, Mode, SubscriberId, Topic,
     relay::{Attach, HolderId, Operation, Ticket},
@@ -27,11 +25,7 @@ async fn a_subscriber_leaves_a_frozen_proxy_and_resumes_from_its_last_ack() {
     let standalone = Standalone::start(&["--hubs", "3"]).await;
     let ([first, _second], vip) = two_proxies(&standalone).await;
     let publisher = standalone.client().await;
-    let client = Client::builder(&vip.door.native)
-        .heartbeat(Duration::from_millis(500))
-        .connect()
-        .await
-        .unwrap();
+    let client = Client::builder(&vip.door.native).connect().await.unwrap();
     let mut subscription = subscribe(&client, "t", KILL).await;
     publish(&publisher, "t", 1..=1000).await;
     let processed = expect(&mut subscription, 1..=400).await;
