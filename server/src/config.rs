@@ -19,7 +19,8 @@ pub struct ServerConfig {
     pub max_pending_publish_bytes: usize,
     /// The other requests that may await their answers.
     pub max_pending_requests: usize,
-    /// How long a connection may take over its PROXY header, TLS handshake and first request.
+    /// How long a connection may take over its PROXY header, TLS handshake and first request, and
+    /// over the rest of an HTTP body that has been refused.
     pub handshake_timeout: Duration,
     /// How long a client may take to send one request, or leave its output unread.
     pub stall_timeout: Duration,

@@ -3,6 +3,10 @@
 use owlpost::{ErrorKind, MAX_MESSAGE_BYTES};
 use owlpost_integration::{Balancer, eventually, soon};
 use serde_json::json;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 
 use crate::support::{web::Web, *};
 
@@ -84,6 +88,23 @@ async fn a_key_is_free_again_after_its_window_and_a_topic_has_a_limit_of_them() 
     assert_eq!(post("a").await.status, 200);
     assert_eq!(post("b").await.refusal(), "429 limit-reached");
     assert_eq!(post("a").await.json()["duplicate"], true);
+}
+
+#[tokio::test]
+async fn a_client_that_sends_all_of_a_huge_body_before_it_reads_still_gets_its_refusal() {
+    let standalone = Standalone::start(&[]).await;
+    // More than the two sockets' buffers hold.
+    let body = vec![0; 64 << 20];
+    let head = format!(
+        "POST {MESSAGES} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n",
+        body.len()
+    );
+    let mut stream = TcpStream::connect(standalone.server.http_address()).await.unwrap();
+    stream.write_all(head.as_bytes()).await.unwrap();
+    soon(stream.write_all(&body)).await.unwrap();
+    let mut response = String::new();
+    soon(stream.read_to_string(&mut response)).await.unwrap();
+    assert!(response.starts_with("HTTP/1.1 413"), "{response}");
 }
 
 #[tokio::test]

@@ -26,7 +26,7 @@ use hyper::{
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use owlpost_protocol::{Error, ErrorKind, codec::Transport};
 use tokio::{
-    io::AsyncWriteExt,
+    io::{self, AsyncWriteExt},
     time::{Instant, sleep_until, timeout},
 };
 use tokio_util::sync::CancellationToken;
@@ -57,6 +57,15 @@ struct Watch {
     first_request_due: Instant,
     is_refused: bool,
     hang_up: CancellationToken,
+}
+
+enum Ending {
+    /// Its last response has been written.
+    Answered,
+    /// Its first request has not come in time.
+    Late(Refusal),
+    /// It has failed or been hung up on, or the server is closing.
+    Cut,
 }
 
 /// The routes, as one connection's requests reach them.
@@ -117,7 +126,7 @@ fn serve_http2(
         .max_send_buf_size(BUFFER_BYTES)
         .serve_connection(TokioIo::new(transport), entrance);
     Box::pin(async move {
-        let _ = watch.drive(&mut connection, http2::Connection::graceful_shutdown).await;
+        watch.drive(&mut connection, http2::Connection::graceful_shutdown).await;
     })
 }
 
@@ -135,22 +144,27 @@ fn serve_http1(
         .with_upgrades();
     Box::pin(async move {
         let finish = http1::UpgradeableConnection::graceful_shutdown;
-        if let Err(refusal) = watch.drive(&mut connection, finish).await
-            && let Some(mut stream) = connection.into_parts().map(|parts| parts.io.into_inner())
-        {
-            let body = refusal.to_json();
-            let response = format!(
-                "HTTP/1.1 408 Request Timeout\r\ncontent-type: application/json\r\n\
-                 content-length: {}\r\nconnection: close\r\n\r\n{body}",
-                body.len()
-            );
-            let answer = async {
-                stream.write_all(response.as_bytes()).await?;
-                stream.shutdown().await
-            };
-            let _ = timeout(LINGER, answer).await;
+        let ending = watch.drive(&mut connection, finish).await;
+        let Some(stream) = connection.into_parts().map(|parts| parts.io.into_inner()) else {
+            return;
+        };
+        match ending {
+            Ending::Answered => watch.discard_input(stream).await,
+            Ending::Late(refusal) => drop(timeout(LINGER, refuse_as_late(stream, refusal)).await),
+            Ending::Cut => {}
         }
     })
+}
+
+async fn refuse_as_late(mut stream: impl Transport, refusal: Refusal) -> io::Result<()> {
+    let body = refusal.to_json();
+    let response = format!(
+        "HTTP/1.1 408 Request Timeout\r\ncontent-type: application/json\r\n\
+         content-length: {}\r\nconnection: close\r\n\r\n{body}",
+        body.len()
+    );
+    stream.write_all(response.as_bytes()).await?;
+    stream.shutdown().await
 }
 
 /// A probe that has no TLS is answered, and a full server is alive but not ready.
@@ -162,12 +176,19 @@ fn is_spared(refusal: &Error, path: &str) -> bool {
 }
 
 impl Watch {
-    /// Fails if the first request does not come in time.
-    async fn drive<C: Future + Unpin>(
+    /// A refused request's body may still be arriving. Closing over it would reset the connection, and
+    /// the client would get that instead of the refusal.
+    async fn discard_input(&self, mut stream: impl Transport) {
+        let discard = async { io::copy(&mut stream, &mut io::sink()).await };
+        let discard = timeout(self.server.config().handshake_timeout, discard);
+        self.server.0.closing.child_token().run_until_cancelled(discard).await;
+    }
+
+    async fn drive<C: Future<Output = hyper::Result<()>> + Unpin>(
         &self,
         connection: &mut C,
         finish: fn(Pin<&mut C>),
-    ) -> Result<(), Refusal> {
+    ) -> Ending {
         let handshake = async {
             sleep_until(self.first_request_due).await;
             match self.has_request.load(Relaxed) {
@@ -175,9 +196,9 @@ impl Watch {
                     let limit = self.server.config().handshake_timeout;
                     let why = format!("no whole request has come within {limit:?}");
                     self.server.meters().dropped(self.address, Dropped::Handshake, &why);
-                    Err(Refusal::new(ErrorKind::TimedOut, why))
+                    Ending::Late(Refusal::new(ErrorKind::TimedOut, why))
                 }
-                true if self.is_refused => Ok(()),
+                true if self.is_refused => Ending::Cut,
                 true => pending().await,
             }
         };
@@ -185,14 +206,14 @@ impl Watch {
         let closing = self.server.0.closing.child_token();
         tokio::select! {
             biased;
-            _ = &mut *connection => return Ok(()),
-            () = self.hang_up.cancelled() => return Ok(()),
-            result = handshake => return result,
+            served = &mut *connection => return served.map_or(Ending::Cut, |()| Ending::Answered),
+            () = self.hang_up.cancelled() => return Ending::Cut,
+            ending = handshake => return ending,
             () = closing.cancelled() => {}
         }
         finish(Pin::new(connection));
         let patience = self.server.config().drain_time + Server::LAST_ANSWERS;
         let _ = timeout(patience, self.hang_up.run_until_cancelled(connection)).await;
-        Ok(())
+        Ending::Cut
     }
 }
