@@ -24,14 +24,17 @@ const PARALLEL_REVIEWS: usize = 32;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// How long a hub that starts waits for both of its stores. They connect apart, and with only the
-/// metadata it would find itself unfit, and free what was assigned to it.
+/// How long a hub that starts waits for its logs, once it has its metadata. They connect apart, and
+/// without its logs it would find itself unfit, and free what was assigned to it.
 const CONNECTION_PATIENCE: Duration = Duration::from_secs(2);
-const CONNECTION_PAUSE: Duration = Duration::from_millis(5);
+const CONNECTION_PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) async fn run(ownership: &Arc<Ownership>) {
+    while ownership.metadata.check().is_err() {
+        sleep(CONNECTION_PAUSE).await;
+    }
     let start = Instant::now();
-    while ownership.check_store().is_err() && start.elapsed() < CONNECTION_PATIENCE {
+    while ownership.logs.check().is_err() && start.elapsed() < CONNECTION_PATIENCE {
         sleep(CONNECTION_PAUSE).await;
     }
     let turns = Arc::new(Semaphore::new(PARALLEL_REVIEWS));
