@@ -111,6 +111,8 @@ async fn pub_fails_unless_every_line_is_durable() {
     assert!(remarks.contains("as message 1") && remarks.contains("line 2 is longer"), "{remarks}");
 
     let proxy = owlpost().proxy(standalone.hub()).await;
+    // Still dialling the hub, the proxy would know that nothing was stored.
+    succeed(proxy.address(), "pub t x", b"").await;
     standalone.server.freeze();
     let remarks = complaint(run(proxy.address(), "pub t x --timeout 3s", b"").await);
     assert!(remarks.contains("may or may not have been stored"), "{remarks}");

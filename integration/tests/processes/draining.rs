@@ -57,7 +57,7 @@ async fn after_sigterm_a_proxy_is_not_ready_but_serves_until_its_delay_is_over()
     let standalone = Standalone::start(&[]).await;
     let proxy = owlpost().proxy_with(standalone.hub(), &["--drain-delay", "1h"]).await;
     let door = Door::of(&proxy);
-    assert_eq!(door.web.get("/readyz").await.status, 200);
+    eventually(async || (door.web.get("/readyz").await.status == 200).then_some(())).await;
     proxy.begin_to_terminate();
     eventually(async || door.web.get("/readyz").await.text.contains("shutting down").then_some(()))
         .await;

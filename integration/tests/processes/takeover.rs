@@ -7,7 +7,7 @@ use owlpost::{
     Break, Client, ErrorKind, Mode, SubscriberId, Topic,
     relay::{Attach, HolderId, Operation, Ticket},
 };
-use owlpost_integration::{Balancer, soon};
+use owlpost_integration::{Balancer, eventually, soon};
 
 use crate::support::*;
 
@@ -70,6 +70,11 @@ async fn the_loser_is_told_once_and_its_other_subscriptions_carry_on() {
         let _winner = subscribe(&connect(address).await, address, KILL).await;
         publish(&client, address, 6..=6).await;
         expect(&mut neighbour, 1..=6).await;
+        if address != standalone.hub() {
+            // A proxy forwards each attachment apart, and counts a takeover once it has told of it.
+            let count = async || standalone.web().metric("takeovers_total{server=\"proxy\"}").await;
+            eventually(async || (count().await == 1.0).then_some(())).await;
+        }
         assert_eq!(loser.flush().await.unwrap_err().kind(), ErrorKind::Superseded);
         assert!(matches!(loser.recv().await, Err(Break::Killed)), "what was buffered is dropped");
         assert!(loser.next().await.is_none());

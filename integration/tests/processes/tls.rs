@@ -108,7 +108,7 @@ async fn client_certificates_are_demanded_on_every_port_and_a_proxy_shows_its_ow
     assert_eq!(https(http, &known).get(path).await.status, 200);
     assert_eq!(https(http, &stranger).get(path).await.status, 0);
     assert_eq!(standalone.web().get(path).await.refusal(), "403 forbidden");
-    assert_eq!(standalone.web().get("/readyz").await.status, 200);
+    eventually(async || (standalone.web().get("/readyz").await.status == 200).then_some(())).await;
 
     let link = ["--hub-tls-ca", &ca, "--hub-tls-name", "localhost"];
     let proxy = owlpost().proxy_with(standalone.hub(), &flags(&own, &link)).await;
