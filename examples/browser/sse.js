@@ -48,7 +48,7 @@ export function overEventSource({ server, topic, subscription }, token, resume, 
         body: JSON.stringify({ event_id: eventId }),
         signal: AbortSignal.timeout(10_000),
       });
-      if (status >= 500 || status === 429) throw new Error(`the ack was answered with ${status}`);
+      if (status >= 500 || [408, 429].includes(status)) throw new Error(`the ack got ${status}`);
     },
     close: () => source.close(),
   };

@@ -108,7 +108,8 @@ impl Follower {
         self.link = match link {
             Ok(link) => link,
             Err(answer) if answer.status == 204 => return "killed".into(),
-            Err(answer) if matches!(answer.status, 0 | 502..=504) => return "lost".into(),
+            // 408: among thousands that reconnect at once, this one was too slow to send its request.
+            Err(answer) if matches!(answer.status, 0 | 408 | 502..=504) => return "lost".into(),
             Err(answer) => return answer.refusal(),
         };
         if let Link::WebSocket(socket) = &mut self.link {
