@@ -48,6 +48,7 @@ enum Suite {
     Scale,
     Subscriptions,
     Subjects,
+    Queues,
     Cluster,
 }
 
@@ -89,6 +90,7 @@ async fn measure(args: &Args, lab: &Lab, samples: &mut Samples) -> Result<()> {
                 Suite::Scale => suites::scale::run(lab, samples).await?,
                 Suite::Subscriptions => suites::subscriptions::run(lab, samples).await?,
                 Suite::Subjects => suites::subjects::run(lab, samples, args.rounds).await?,
+                Suite::Queues => suites::queues::run(lab, samples).await?,
                 Suite::Cluster => suites::cluster::run(lab, samples, args.rounds).await?,
             }
         }

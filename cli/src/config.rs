@@ -23,12 +23,13 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Templates leave a variable empty to mean that it is not set. For these flags that would switch a
 /// protection off unnoticed, so an empty one is an error.
-const SAFEGUARDS: [&str; 14] = [
+const SAFEGUARDS: [&str; 15] = [
     "filter",
     "hub-tls",
     "hub-tls-ca",
     "idempotency-key",
     "if-id",
+    "message",
     "nonce",
     "require-tls",
     "subject",

@@ -45,6 +45,7 @@ fn run(args: Args) -> anyhow::Result<()> {
             Command::Proxy(args) => commands::proxy::run(args).await,
             Command::Pub(args) => commands::publish::run(args).await,
             Command::Sub(args) => commands::subscribe::run(args).await,
+            Command::Work(args) => commands::work::run(args).await,
             Command::Token(args) => commands::token::run(args),
             Command::Completions { shell } => commands::completions::run(shell),
         }

@@ -1,8 +1,8 @@
 //! Writes messages to standard output.
 
-use std::{future::pending, io};
+use std::{future::pending, io, time::SystemTime};
 
-use owlpost::Delivery;
+use owlpost::{Message, MessageId};
 use owlpost_proxy::Envelope;
 use rustix::{
     event::{PollFd, PollFlags, poll},
@@ -23,14 +23,13 @@ impl Output {
         Self { stdout: tokio::io::stdout(), buffer: Vec::new(), is_json }
     }
 
-    pub(crate) fn add(&mut self, delivery: &Delivery) {
+    pub(crate) fn add(&mut self, id: MessageId, time: SystemTime, message: &Message) {
         if self.is_json {
-            let envelope =
-                Envelope::new(delivery.id(), delivery.time(), delivery.clone().into_message());
+            let envelope = Envelope::new(id, time, message.clone());
             // Writing to a vector cannot fail.
             let _ = serde_json::to_writer(&mut self.buffer, &envelope);
         } else {
-            self.buffer.extend_from_slice(delivery.payload());
+            self.buffer.extend_from_slice(message.payload());
         }
         self.buffer.push(b'\n');
     }

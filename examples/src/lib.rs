@@ -6,6 +6,7 @@
 //! | `custom_layer` | a tower layer of your own in the client's stack | `owlpost standalone` |
 //! | `notifications` | a web service with a topic for each user, whose devices come and go | `owlpost standalone` |
 //! | `live_map` | current values, filters and presence: a map of couriers | `owlpost standalone` |
+//! | `billing` | a work queue: three replicas, order by customer, retries and a dead letter | `owlpost standalone` |
 //! | `takeover` | a subscription taken over from a blackholed channel | nothing |
 //!
 //! `browser/` is a web page that subscribes over an event stream or a WebSocket.
@@ -20,4 +21,5 @@ pub fn server() -> String {
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/sdk.md")]
 #[doc = include_str!("../../docs/subjects.md")]
+#[doc = include_str!("../../docs/queues.md")]
 struct Manual;

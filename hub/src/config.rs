@@ -64,6 +64,11 @@ pub struct HubConfig {
     pub max_retained_bytes: u64,
     /// The memory for those of all the topics that it has loaded. It loads a topic even past this.
     pub max_total_retained_bytes: u64,
+    /// The memory for one shared subscription's leases, retries, dead letters and waiting messages. Past it, the
+    /// subscription starts on no more messages.
+    pub max_queue_bytes: u64,
+    /// The same for all that it has loaded. Past it, only those that take less than 1 MiB go on.
+    pub max_total_queue_bytes: u64,
     /// How much of a topic one segment of its index covers. Tests lower it.
     #[doc(hidden)]
     pub index_segment_bytes: u64,
@@ -96,6 +101,8 @@ impl HubConfig {
             max_retained_subjects: 2_000_000,
             max_retained_bytes: 512 << 20,
             max_total_retained_bytes: 2 << 30,
+            max_queue_bytes: 512 << 20,
+            max_total_queue_bytes: 2 << 30,
             index_segment_bytes: 8 << 20,
             clock: Arc::new(SystemClock),
             random: Arc::new(OsRandom),

@@ -20,6 +20,7 @@ use crate::{AttachmentNumber, Error, ErrorKind, MessageId, limits::MAX_OPTIONS_B
 /// | `CreateOrAttach` | creates | attaches | busy | busy | yes |
 /// | `CreateOrAttachOrKill` | creates | attaches | kills the holder | busy | never |
 /// | `Admin` | not found | attaches | suspends the holder | busy | never |
+/// | `Standby` | creates | attaches | waits in line | waits in line | yes |
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Mode {
@@ -34,6 +35,11 @@ pub enum Mode {
     CreateOrAttachOrKill,
     /// Borrows the subscription. Nobody can displace it, and the holder resumes afterwards.
     Admin,
+    /// Waits in line at the owner, and becomes the holder the moment that the subscription is free. If it is killed,
+    /// it goes back in line.
+    Standby,
+    /// Joins a shared subscription as one of its workers. A subscription is shared or not from its creation.
+    Shared,
 }
 
 impl Mode {
@@ -45,6 +51,8 @@ impl Mode {
             Self::CreateOrAttach => "create-or-attach",
             Self::CreateOrAttachOrKill => "kill",
             Self::Admin => "admin",
+            Self::Standby => "standby",
+            Self::Shared => "shared",
         }
     }
 }
@@ -54,8 +62,8 @@ impl FromStr for Mode {
 
     fn from_str(name: &str) -> Result<Self, Error> {
         use Mode::*;
-        let why = "expected `create`, `attach`, `create-or-attach`, `kill` or `admin`";
-        [Create, Attach, CreateOrAttach, CreateOrAttachOrKill, Admin]
+        let why = "expected `create`, `attach`, `create-or-attach`, `kill`, `admin`, `standby` or `shared`";
+        [Create, Attach, CreateOrAttach, CreateOrAttachOrKill, Admin, Standby, Shared]
             .into_iter()
             .find(|mode| mode.name() == name)
             .ok_or_else(|| Error::new(ErrorKind::Invalid, why))

@@ -16,10 +16,21 @@ pub(crate) enum Feature {
     KeyedBatches,
     /// Subjects and all that rests on them, and the start positions and the mark that came with them.
     Subjects,
+    /// The mode of that name.
+    Standby,
+    /// Shared subscriptions, and their dead letters.
+    Queues,
 }
 
 impl Feature {
-    const ALL: [Self; 4] = [Self::Upgrade, Self::FirstRequest, Self::KeyedBatches, Self::Subjects];
+    const ALL: [Self; 6] = [
+        Self::Upgrade,
+        Self::FirstRequest,
+        Self::KeyedBatches,
+        Self::Subjects,
+        Self::Standby,
+        Self::Queues,
+    ];
 
     /// Its word in a hello, and in the refusal of a request that needs it.
     fn name(self) -> &'static str {
@@ -28,6 +39,8 @@ impl Feature {
             Self::FirstRequest => "first-request",
             Self::KeyedBatches => "keyed-batches",
             Self::Subjects => "subjects",
+            Self::Standby => "standby",
+            Self::Queues => "queues",
         }
     }
 }

@@ -31,6 +31,7 @@ mod message;
 mod names;
 mod operation;
 mod presence;
+mod queue;
 mod random;
 mod records;
 mod subject;
@@ -49,6 +50,7 @@ pub use operation::{
     Ack, Attach, Attached, Operation, Publish, Published, Read, Reply, Sequence, Unsubscribe,
 };
 pub use presence::Presence;
+pub use queue::{Leased, Settle, Verdict, Work};
 pub use random::{OsRandom, Random, SeededRandom};
 pub use records::{Batch, Bookmark, Record, Records, RecordsBuilder, RecordsIter};
 pub use subject::{Filter, check_subject, levels};

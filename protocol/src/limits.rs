@@ -22,6 +22,15 @@ pub const MAX_FILTERS_BYTES: usize = 128 << 10;
 /// See [`MAX_FILTERS`]. Each level takes some 200 bytes of a hub's memory.
 pub const MAX_FILTERS_LEVELS: usize = 10_000;
 
+/// The most messages that are leased to one worker at once.
+pub const MAX_WORKER_LEASES: u32 = 65_536;
+
+/// The most leases that one request settles.
+pub const MAX_VERDICTS: usize = 10_000;
+
+/// The longest reason for a retry or a rejection.
+pub const MAX_REASON_BYTES: usize = 1024;
+
 /// The longest token. Balancers commonly refuse a longer HTTP header.
 pub const MAX_TOKEN_BYTES: usize = 8 << 10;
 

@@ -4,9 +4,9 @@ use std::{net::SocketAddr, time::Duration};
 
 use crate::{
     AttachmentNumber, Error, ErrorKind, Features, Filter, HolderId, IdempotencyKey, Message,
-    MessageId, Mode, Position, Preferences, Presence, ProducerId, Records, RecordsBuilder, Start,
-    SubscriberId, Ticket, Topic,
-    admin::{AdminReply, AdminRequest},
+    MessageId, Mode, Position, Preferences, Presence, ProducerId, Records, RecordsBuilder, Settle,
+    Start, SubscriberId, Ticket, Topic, Work,
+    admin::{AdminReply, AdminRequest, TopicRequest},
     feature::Feature,
     limits::MAX_BATCH_BYTES,
     names::check_text,
@@ -31,6 +31,8 @@ pub enum Operation {
     Unsubscribe(Unsubscribe),
     /// Looks into the deployment, or changes it.
     Admin(Box<AdminRequest>),
+    /// Settles leases, and is answered once that is durable.
+    Settle(Settle),
 }
 
 impl Operation {
@@ -46,6 +48,7 @@ impl Operation {
             Self::Publish(Publish { topic, .. })
             | Self::Read(Read { topic, .. })
             | Self::Ack(Ack { topic, .. })
+            | Self::Settle(Settle { topic, .. })
             | Self::Unsubscribe(Unsubscribe { topic, .. }) => Some(topic),
         }
     }
@@ -58,6 +61,7 @@ impl Operation {
             Self::Attach(_) => "attach",
             Self::Read(_) => "read",
             Self::Ack(_) => "ack",
+            Self::Settle(_) => "settle",
             Self::Unsubscribe(_) => "unsubscribe",
             Self::Admin(_) => "admin",
         }
@@ -90,6 +94,13 @@ impl Operation {
         let needed = match self {
             Self::Admin(request) if **request == AdminRequest::Upgrade => Some(Feature::Upgrade),
             Self::Publish(publish) if !publish.keys.is_empty() => Some(Feature::KeyedBatches),
+            Self::Attach(attach) if attach.mode == Mode::Standby => Some(Feature::Standby),
+            Self::Attach(attach) if attach.mode == Mode::Shared => Some(Feature::Queues),
+            Self::Admin(request) => {
+                matches!(**request, AdminRequest::Topic(_, TopicRequest::DeadLetters(..)))
+                    .then_some(Feature::Queues)
+            }
+            Self::Settle(_) => Some(Feature::Queues),
             _ => None,
         };
         needed.into_iter().chain(needs_subjects.then_some(Feature::Subjects)).collect()
@@ -250,6 +261,8 @@ pub struct Attach {
     pub tell_caught_up: bool,
     /// If given, it replaces the subscription's.
     pub presence: Option<Presence>,
+    /// For [`Mode::Shared`], which without it has the defaults.
+    pub work: Option<Work>,
 }
 
 impl Attach {
@@ -273,6 +286,7 @@ impl Attach {
             filters: Vec::new(),
             tell_caught_up: false,
             presence: None,
+            work: None,
         }
     }
 
@@ -293,9 +307,24 @@ impl Attach {
         check_text("label", self.label.as_bytes())?;
         check_filters(&self.filters)?;
         self.presence.iter().try_for_each(Presence::check)?;
-        if self.mode == Mode::Admin && (self.presence.is_some() || !self.filters.is_empty()) {
-            let why =
-                "admin mode only borrows a subscription, and cannot set its filters or presence";
+        self.work.iter().try_for_each(Work::check)?;
+        let misfit = match self.mode {
+            Mode::Admin if self.presence.is_some() || !self.filters.is_empty() => Some(
+                "admin mode only borrows a subscription, and cannot set its filters or presence",
+            ),
+            Mode::Shared if self.presence.is_some() => {
+                Some("a shared subscription has no one holder, and so no presence or will")
+            }
+            Mode::Shared if self.start == Start::Current => {
+                Some("a shared subscription cannot start from the current values")
+            }
+            Mode::Shared if self.tell_caught_up => Some(
+                "a shared subscription has no caught-up mark; a pull tells when nothing is waiting",
+            ),
+            Mode::Shared => None,
+            _ => self.work.map(|_| "leases, attempts and backoff are for the mode `shared`"),
+        };
+        if let Some(why) = misfit {
             return Err(Error::new(ErrorKind::Invalid, why));
         }
         Preferences::default().merged(&self.preferences).map(drop)
@@ -401,6 +430,8 @@ pub enum Reply {
     Attached(Attached),
     /// What an admin call was about.
     Admin(Box<AdminReply>),
+    /// The verdicts are durable, but for those on these leases, which have been refused.
+    Settled(Vec<Position>),
 }
 
 /// Says that a batch is durable.
@@ -444,12 +475,22 @@ pub struct Attached {
     pub preferences: Preferences,
     /// Up to this message, only current values are delivered. It is 0 unless the start was [`Start::Current`].
     pub current_until: MessageId,
+    /// It waits in line, and gets nothing before its [promotion](crate::Batch::promotion).
+    pub is_standby: bool,
 }
 
 impl Attached {
     /// An attachment to an existing subscription that has no preferences and a new holder.
     pub fn new(number: AttachmentNumber, next_id: MessageId) -> Self {
         let preferences = Preferences::default();
-        Self { number, created: false, next_id, acks_from: number, preferences, current_until: 0 }
+        Self {
+            number,
+            created: false,
+            next_id,
+            acks_from: number,
+            preferences,
+            current_until: 0,
+            is_standby: false,
+        }
     }
 }

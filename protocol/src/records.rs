@@ -4,13 +4,16 @@
 
 use std::{
     ops::Range,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use bytes::{Buf, Bytes};
 use prost::encoding::{decode_varint, encode_varint};
 
-use crate::{Error, ErrorKind, Message, MessageId, header::Header, limits::MAX_BATCH_BYTES};
+use crate::{
+    Attached, Error, ErrorKind, Leased, Message, MessageId, header::Header, limits::MAX_BATCH_BYTES,
+};
 
 /// One or more packed messages.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -267,6 +270,11 @@ pub struct Batch {
     pub is_sparse: bool,
     /// This empty delivery is the mark that an attachment has asked for: it has been sent all that was waiting.
     pub is_caught_up: bool,
+    /// For a worker, one for each message. Its ids then count the fences of these leases, whose epoch is the
+    /// attachment's.
+    pub leases: Option<Arc<[Leased]>>,
+    /// This empty delivery makes a standby the holder, with a new number.
+    pub promotion: Option<Box<Attached>>,
 }
 
 impl Batch {
@@ -277,7 +285,15 @@ impl Batch {
 
     /// A batch whose ids count from `first_id`.
     pub fn new(first_id: MessageId, time_micros: u64, records: Records) -> Self {
-        Self { first_id, time_micros, records, is_sparse: false, is_caught_up: false }
+        Self {
+            first_id,
+            time_micros,
+            records,
+            is_sparse: false,
+            is_caught_up: false,
+            leases: None,
+            promotion: None,
+        }
     }
 
     /// The same batch, as a [sparse](Self::is_sparse) delivery.
@@ -304,7 +320,8 @@ impl Batch {
 
     /// The credit that delivering this batch uses up.
     pub fn cost(&self) -> u64 {
-        self.records.bytes.len() as u64 + Self::OVERHEAD_BYTES
+        (self.records.bytes.len() + self.leases.as_deref().map_or(0, size_of_val)) as u64
+            + Self::OVERHEAD_BYTES
     }
 
     /// The same messages as batches of at most `max_count` each, which end once they cost `max_cost`. An
@@ -350,7 +367,11 @@ impl Batch {
         }
         *bookmark = Bookmark { batch: self.first_id, id: from + count, offset: end };
         let records = Records { bytes: self.records.bytes.slice(start..end), count };
-        Self { first_id: from, records, ..*self }
+        let leases = self
+            .leases
+            .as_ref()
+            .map(|all| all[(from - self.first_id) as usize..][..count as usize].into());
+        Self { first_id: from, records, leases, promotion: self.promotion.clone(), ..*self }
     }
 }
 

@@ -197,6 +197,7 @@ impl Outlet for (&Channel, Handle) {
 fn into_reply(response: Response) -> Result<Reply, Error> {
     match response {
         Response::Done => Ok(Reply::Done),
+        Response::Settled(refused) => Ok(Reply::Settled(refused)),
         Response::Admin(reply) => Ok(Reply::Admin(reply)),
         Response::Published(published) => Ok(Reply::Published(published)),
         _ => Err(mismatch()),

@@ -15,16 +15,16 @@ use std::{cmp::Reverse, time::Duration};
 
 use futures_util::future::join_all;
 pub use owlpost_protocol::admin::{
-    Bypass, HubInfo, Page, ProcedureInfo, ProcedureStatus, Retention, Seek, SubscriptionInfo,
-    TakeoverInfo, Task, TopicInfo,
+    Bypass, DeadLetter, HubInfo, Page, ProcedureInfo, ProcedureStatus, QueueInfo, Retention, Seek,
+    SubscriptionInfo, TakeoverInfo, Task, TopicInfo,
 };
 use owlpost_protocol::{
     Operation,
-    admin::{AdminReply, AdminRequest, ProcedureRequest, TopicRequest},
+    admin::{AdminReply, AdminRequest, DeadLetterRequest, ProcedureRequest, TopicRequest},
 };
 use tokio::time::timeout;
 
-use crate::{Client, Error, ErrorKind, SubscriberId, Topic, request::mismatch};
+use crate::{Client, Error, ErrorKind, MessageId, SubscriberId, Topic, request::mismatch};
 
 /// A wait asks again after this long at first, and half as long again each time, up to the second.
 const FIRST_POLL: Duration = Duration::from_millis(5);
@@ -107,6 +107,45 @@ impl Admin {
     ) -> Result<SubscriptionInfo, Error> {
         let request = TopicRequest::Seek(SubscriberId::new(subscriber.as_ref())?, to);
         only(self.ask_owner(topic.as_ref(), request).await?.subscriptions)
+    }
+
+    /// A page of a shared subscription's dead letters, whose ids are above `after`. An empty one is the end.
+    pub async fn dead_letters(
+        &self,
+        topic: impl AsRef<str>,
+        subscriber: impl AsRef<str>,
+        after: MessageId,
+    ) -> Result<Vec<DeadLetter>, Error> {
+        Ok(self
+            .ask_queue(topic.as_ref(), subscriber.as_ref(), DeadLetterRequest::List(after))
+            .await?
+            .dead_letters)
+    }
+
+    /// Has the dead letter `id`, or all of them, delivered again with no attempts against it. It returns how many.
+    pub async fn redrive(
+        &self,
+        topic: impl AsRef<str>,
+        subscriber: impl AsRef<str>,
+        id: Option<MessageId>,
+    ) -> Result<u64, Error> {
+        Ok(self
+            .ask_queue(topic.as_ref(), subscriber.as_ref(), DeadLetterRequest::Redrive(id))
+            .await?
+            .affected)
+    }
+
+    /// Forgets the dead letter `id`, or all of them, and returns how many.
+    pub async fn discard(
+        &self,
+        topic: impl AsRef<str>,
+        subscriber: impl AsRef<str>,
+        id: Option<MessageId>,
+    ) -> Result<u64, Error> {
+        Ok(self
+            .ask_queue(topic.as_ref(), subscriber.as_ref(), DeadLetterRequest::Discard(id))
+            .await?
+            .affected)
     }
 
     /// Replaces a topic's own retention, and drops at once what that no longer keeps.
@@ -193,6 +232,16 @@ impl Admin {
 
     async fn ask_owner(&self, topic: &str, request: TopicRequest) -> Result<AdminReply, Error> {
         self.call(AdminRequest::Topic(Topic::new(topic)?, request)).await
+    }
+
+    async fn ask_queue(
+        &self,
+        topic: &str,
+        subscriber: &str,
+        request: DeadLetterRequest,
+    ) -> Result<AdminReply, Error> {
+        self.ask_owner(topic, TopicRequest::DeadLetters(SubscriberId::new(subscriber)?, request))
+            .await
     }
 
     async fn ask_executor(&self, request: ProcedureRequest) -> Result<Vec<ProcedureInfo>, Error> {

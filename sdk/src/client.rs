@@ -13,8 +13,8 @@ use tower::{Service, ServiceExt};
 
 use crate::{
     Break, Builder, Checkpoint, Delivery, Error, ErrorKind, Message, MessageId, Outcome, Publisher,
-    Random, ReaderBuilder, Receipt, Request, Response, Start, SubscriberId, SubscriptionBuilder,
-    Topic,
+    QueueBuilder, Random, ReaderBuilder, Receipt, Request, Response, Start, SubscriberId,
+    SubscriptionBuilder, Topic,
     admin::Admin,
     layer::{Pool, RedirectLayer, Stack},
     publish::Producer,
@@ -168,6 +168,12 @@ impl Client {
         subscriber: impl AsRef<str>,
     ) -> SubscriptionBuilder {
         SubscriptionBuilder::new(self.clone(), topic.as_ref(), subscriber.as_ref())
+    }
+
+    /// Joins the shared subscription `subscriber` of `topic` as a worker, when the result is awaited or
+    /// [serves](QueueBuilder::serve).
+    pub fn queue(&self, topic: impl AsRef<str>, subscriber: impl AsRef<str>) -> QueueBuilder {
+        QueueBuilder::new(self.clone(), topic.as_ref(), subscriber.as_ref())
     }
 
     /// Follows `topic` without a subscription, when the result is awaited.

@@ -27,6 +27,7 @@
 //!
 //! - [`Client`] publishes, subscribes and reads. [`Builder`] tunes it and adds tower layers.
 //! - [`Publisher`] pipelines messages in order.
+//! - [`QueueBuilder`] shares a subscription among workers, any tower service among them.
 //! - [`admin`] lists, moves, deletes and repositions.
 //! - [`layer`] holds the layers that every request passes through.
 //! - [`relay`] is the level below, for proxies: it leaves tickets, sequences and credit to its
@@ -42,6 +43,7 @@ mod dial;
 pub mod layer;
 mod pool;
 mod publish;
+mod queue;
 pub mod relay;
 mod request;
 mod subscribe;
@@ -61,6 +63,7 @@ pub use owlpost_protocol::{
     Token, Topic, Transport,
 };
 pub use publish::{PendingReceipt, Publisher, Receipt};
+pub use queue::{Job, QueueBuilder, Worker};
 pub use request::{Request, Response};
 pub use subscribe::{
     Break, Checkpoint, Delivery, Gap, Reader, ReaderBuilder, Resume, Subscription,

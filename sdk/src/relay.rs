@@ -6,9 +6,9 @@
 
 #[doc(inline)]
 pub use owlpost_protocol::{
-    Ack, Attach, Attached, Batch, HolderId, IdempotencyKey, Operation, Position, Presence,
-    ProducerId, Publish, Published, Read, Records, RecordsBuilder, RecordsIter, Sequence, Ticket,
-    Unsubscribe,
+    Ack, Attach, Attached, Batch, HolderId, IdempotencyKey, Leased, Operation, Position, Presence,
+    ProducerId, Publish, Published, Read, Records, RecordsBuilder, RecordsIter, Sequence, Settle,
+    Ticket, Unsubscribe, Verdict, Work,
     limits::{MAX_CREDIT_BYTES, MAX_NAME_BYTES, MAX_PROXIES},
 };
 

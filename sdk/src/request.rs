@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use owlpost_protocol::{Operation, Published, admin::AdminReply, frame::Route};
+use owlpost_protocol::{Operation, Position, Published, admin::AdminReply, frame::Route};
 use tokio::time::Instant;
 
 use crate::{Error, ErrorKind, Token, relay::Attachment};
@@ -91,6 +91,8 @@ pub enum Response {
     Attached(Attachment),
     /// What an admin call was about.
     Admin(Box<AdminReply>),
+    /// The verdicts are durable, but for those on these leases, which have been refused.
+    Settled(Vec<Position>),
 }
 
 impl Response {
@@ -98,6 +100,14 @@ impl Response {
     pub fn into_published(self) -> Result<Published, Error> {
         match self {
             Self::Published(published) => Ok(published),
+            _ => Err(mismatch()),
+        }
+    }
+
+    /// The leases that a settle has refused. Any other answer is an [`ErrorKind::Protocol`].
+    pub fn into_refused(self) -> Result<Vec<Position>, Error> {
+        match self {
+            Self::Settled(refused) => Ok(refused),
             _ => Err(mismatch()),
         }
     }

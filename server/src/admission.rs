@@ -117,7 +117,7 @@ impl Admission {
                 let size = (publish.records.count(), bytes as u64);
                 (self.publish_bytes.reserve(cost, is_stock).await, Some(size))
             }
-            _ => (self.other_requests.reserve(1, is_stock).await, None),
+            _ => (self.other_requests.reserve(weight(operation), is_stock).await, None),
         };
         let Some(_permit) = permit else {
             self.meters.refused(ErrorKind::Overloaded);
@@ -129,6 +129,21 @@ impl Admission {
         let (meters, operation) = (self.meters.clone(), operation.name());
         Ok(Pass { token, terms, operation, size, arrived, meters, _permit })
     }
+}
+
+/// How many requests one counts as, so that large ones cannot hold a hundred times the memory.
+fn weight(operation: &Operation) -> u32 {
+    let items = match operation {
+        Operation::Attach(attach) => {
+            attach.filters.len() + 64 * usize::from(attach.presence.is_some())
+        }
+        Operation::Read(read) => read.filters.len(),
+        Operation::Settle(settle) => {
+            settle.verdicts.iter().map(|(_, verdict)| 1 + verdict.reason().len() / 64).sum()
+        }
+        _ => 0,
+    };
+    1 + items as u32 / 16
 }
 
 /// An admitted request's room. Keep it until the request is answered.

@@ -72,6 +72,8 @@ struct Families {
     retained: IntGaugeVec,
     retained_bytes: IntGaugeVec,
     departures: IntCounterVec,
+    leases: IntCounterVec,
+    dead_letters: IntGaugeVec,
     surveys: Mutex<Vec<Survey>>,
 }
 
@@ -122,6 +124,8 @@ impl Default for Families {
             retained: gauge("retained_messages", "Current values of loaded topics."),
             retained_bytes: gauge("retained_bytes", "The memory that those count for."),
             departures: counter("departures_total", "Holders whose presence has ended.", &[]),
+            leases: counter("ended_leases_total", "Leases that have ended.", &["outcome"]),
+            dead_letters: gauge("dead_letters", "Dead letters of loaded topics."),
             surveys: Mutex::default(),
             registry,
         }
@@ -235,6 +239,18 @@ impl Meters {
         let Own { server, families, .. } = &*self.0;
         families.retained.with_label_values(&[server]).add(count);
         families.retained_bytes.with_label_values(&[server]).add(bytes);
+    }
+
+    /// The dead letters that a hub holds have changed by so many.
+    #[doc(hidden)]
+    pub fn dead_letters(&self, count: i64) {
+        self.0.families.dead_letters.with_label_values(&[self.0.server]).add(count);
+    }
+
+    /// So many leases have ended with `outcome`.
+    #[doc(hidden)]
+    pub fn leases_ended(&self, outcome: &'static str, count: u64) {
+        self.0.families.leases.with_label_values(&[self.0.server, outcome]).inc_by(count);
     }
 
     /// So many holders have departed.

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use hdrhistogram::Histogram;
-use owlpost::{Publisher, Subscription};
+use owlpost::{Publisher, Subscription, Worker};
 use owlpost_cli::load::{self, Receiver, Sender};
 
 use super::SMALL;
@@ -24,6 +24,25 @@ impl Probe<Publisher, Subscription> {
     pub(super) async fn of_owlpost(address: &str, topic: &str) -> Result<Self> {
         let receiver = owlpost::connect(address).await?.subscribe(topic, "s").await?;
         Self(owlpost::connect(address).await?.publisher(topic)?, receiver).warmed_up().await
+    }
+}
+
+impl Probe<Publisher, IdleWorker> {
+    pub(super) async fn of_worker(address: &str, topic: &str) -> Result<Self> {
+        let worker = owlpost::connect(address).await?.queue(topic, "s").await?;
+        Self(owlpost::connect(address).await?.publisher(topic)?, IdleWorker(worker))
+            .warmed_up()
+            .await
+    }
+}
+
+pub(super) struct IdleWorker(Worker);
+
+impl Receiver for IdleWorker {
+    async fn next(&mut self) -> Result<u64> {
+        let job = self.0.recv().await?;
+        job.ack();
+        load::number(job.payload())
     }
 }
 

@@ -43,15 +43,15 @@ pub(crate) async fn run(lab: &Lab, samples: &mut Samples, rounds: u32) -> Result
 }
 
 /// Sends to each subject in turn. The subjects and the messages' own numbers are the same for both brokers.
-struct InTurn<S> {
+pub(super) struct InTurn<S> {
     sender: S,
-    subjects: Vec<Subject>,
+    pub(super) subjects: Vec<Subject>,
     sent: usize,
     is_retained: bool,
 }
 
 impl<S> InTurn<S> {
-    fn new(sender: S, prefix: &str, count: usize, is_retained: bool) -> Self {
+    pub(super) fn new(sender: S, prefix: &str, count: usize, is_retained: bool) -> Self {
         Self {
             sender,
             subjects: names(prefix, count).into_iter().map(Subject::from).collect(),

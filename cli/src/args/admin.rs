@@ -6,7 +6,7 @@ use clap::{
     Subcommand,
     builder::{BoolishValueParser, NonEmptyStringValueParser},
 };
-use owlpost::{SubscriberId, Topic, admin::Seek};
+use owlpost::{MessageId, SubscriberId, Topic, admin::Seek};
 
 use super::{
     clients::ClientArgs,
@@ -91,6 +91,23 @@ pub(crate) enum AdminCommand {
         #[arg(long, value_name = "ID|TIME", value_parser = seek)]
         to: Seek,
     },
+    /// List a shared subscription's dead letters
+    Dead {
+        /// The topic
+        topic: Topic,
+        /// The subscriber id
+        name: SubscriberId,
+        /// Only messages after this one
+        #[arg(long, value_name = "ID")]
+        after: Option<MessageId>,
+        /// Stop after this many rows [default: all]
+        #[arg(long, value_name = "N")]
+        limit: Option<usize>,
+    },
+    /// Have dead letters delivered again, with no attempts against them
+    Redrive(DeadLetters),
+    /// Forget dead letters
+    Discard(DeadLetters),
     /// Show or set how much a topic keeps beyond what its subscriptions need
     Retention {
         /// The topic
@@ -132,6 +149,17 @@ pub(crate) enum AdminCommand {
         #[arg(long, value_parser = BoolishValueParser::new())]
         recursive: bool,
     },
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct DeadLetters {
+    /// The topic
+    pub(crate) topic: Topic,
+    /// The subscriber id
+    pub(crate) name: SubscriberId,
+    /// Only this one [default: all]
+    #[arg(long, value_name = "ID")]
+    pub(crate) message: Option<MessageId>,
 }
 
 #[derive(Debug, clap::Args)]

@@ -214,6 +214,10 @@ pub(crate) enum ModeArg {
     Kill,
     /// Borrow it; its holder resumes afterwards
     Admin,
+    /// Wait in line, and take it the moment that it is free
+    Standby,
+    /// Share its messages with other workers
+    Shared,
 }
 
 impl From<ModeArg> for Mode {
@@ -224,6 +228,8 @@ impl From<ModeArg> for Mode {
             ModeArg::CreateOrAttach => Self::CreateOrAttach,
             ModeArg::Kill => Self::CreateOrAttachOrKill,
             ModeArg::Admin => Self::Admin,
+            ModeArg::Standby => Self::Standby,
+            ModeArg::Shared => Self::Shared,
         }
     }
 }

@@ -8,6 +8,7 @@ mod security;
 mod servers;
 mod token;
 mod values;
+mod work;
 
 use std::{num::NonZeroUsize, path::PathBuf};
 
@@ -20,6 +21,7 @@ pub(crate) use security::{HubLinkArgs, SecurityArgs, TlsFiles};
 pub(crate) use servers::{HubArgs, LimitArgs, ProxyArgs, StandaloneArgs};
 pub(crate) use token::TokenArgs;
 use values::log_filter;
+pub(crate) use work::WorkArgs;
 
 /// Durable, ordered publish/subscribe for clients behind a load balancer.
 ///
@@ -72,6 +74,9 @@ pub(crate) enum Command {
     Pub(PubArgs),
     /// Print a topic's messages, one to a line
     Sub(SubArgs),
+    /// Run a command for each message, as one of the workers of a shared subscription
+    #[command(after_help = work::HELP)]
+    Work(WorkArgs),
     /// List, move, delete and reposition topics and subscriptions
     Admin(AdminArgs),
     /// Measure a deployment's latency and throughput, on topics of its own

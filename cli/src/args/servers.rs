@@ -142,6 +142,12 @@ pub(crate) struct TopicArgs {
     /// Memory for the retained messages of all the topics that one hub has loaded
     #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = size, help_heading = "Limits")]
     max_total_retained_size: u64,
+    /// Memory for one shared subscription's leases, retries, dead letters and waiting messages
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = ample_size, help_heading = "Limits")]
+    max_queue_size: u64,
+    /// Memory for those of all the shared subscriptions that one hub has loaded
+    #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = ample_size, help_heading = "Limits")]
+    max_total_queue_size: u64,
     /// The topics that one hub has loaded at once
     #[arg(long, value_name = "N", default_value = "250000", value_parser = count, help_heading = "Limits")]
     max_topics: usize,
@@ -191,6 +197,8 @@ impl TopicArgs {
             (self.max_topics, self.max_retained_subjects);
         (config.max_retained_bytes, config.max_total_retained_bytes) =
             (self.max_retained_size, self.max_total_retained_size);
+        (config.max_queue_bytes, config.max_total_queue_bytes) =
+            (self.max_queue_size, self.max_total_queue_size);
         let retention = &mut config.retention;
         (retention.max_age, retention.max_bytes) = (self.retention_age, self.retention_size);
         (retention.default_expiry, retention.max_expiry) = (self.default_expiry, self.max_expiry);

@@ -9,3 +9,4 @@ pub(crate) mod publish;
 pub(crate) mod standalone;
 pub(crate) mod subscribe;
 pub(crate) mod token;
+pub(crate) mod work;

@@ -4,7 +4,9 @@ use std::{io, ops::ControlFlow, pin::pin, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::{FutureExt, Stream, StreamExt};
-use owlpost::{Break, Client, Delivery, Mode, ReaderBuilder, Start, SubscriptionBuilder};
+use owlpost::{
+    Break, Client, Delivery, Job, Mode, QueueBuilder, ReaderBuilder, Start, SubscriptionBuilder,
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{args::SubArgs, output::Output, process};
@@ -65,6 +67,9 @@ async fn follow(client: &Client, args: &SubArgs) -> Result<()> {
     let mode = args.mode.map(Mode::from).unwrap_or_default();
     let label =
         args.label.clone().unwrap_or_else(|| format!("owlpost sub, pid {}", std::process::id()));
+    if mode == Mode::Shared {
+        return share(client.queue(topic, id).start(start).label(label), args).await;
+    }
     let mut subscribe = client.subscribe(topic, id).mode(mode).start(start).label(label);
     subscribe = args.expiry.into_iter().fold(subscribe, SubscriptionBuilder::expiry);
     subscribe = args.bound.into_iter().fold(subscribe, SubscriptionBuilder::bound);
@@ -78,11 +83,71 @@ async fn follow(client: &Client, args: &SubArgs) -> Result<()> {
         if args.no_follow { subscribe.tell_caught_up() } else { subscribe }.await?;
     let verb = if subscription.was_created() { "Created" } else { "Attached to" };
     let start = place(subscription.start_id());
-    process::tell(format_args!("{verb} subscription {id:?} of {topic:?}; starting at {start}."));
+    if subscription.is_standby() {
+        process::tell(format_args!("Standing by for subscription {id:?} of {topic:?}."));
+    } else {
+        process::tell(format_args!(
+            "{verb} subscription {id:?} of {topic:?}; starting at {start}."
+        ));
+    }
 
     let printed = print(&mut subscription, args, mode).await;
     let closed = subscription.close().await;
     printed.and(closed.context("the last acks are not confirmed, so their messages may come again"))
+}
+
+/// Prints messages as one of a shared subscription's workers.
+async fn share(mut queue: QueueBuilder, args: &SubArgs) -> Result<()> {
+    let given = [
+        ("presence", args.presence.is_some()),
+        ("will", args.will.is_some()),
+        ("grace", args.grace.is_some()),
+        ("no-follow", args.no_follow),
+    ];
+    for (flag, is_given) in given {
+        ensure!(
+            !is_given,
+            "--{flag} does not go with --mode shared, where no worker has all of the messages"
+        );
+    }
+    queue = args.expiry.into_iter().fold(queue, QueueBuilder::expiry);
+    queue = args.bound.into_iter().fold(queue, QueueBuilder::bound);
+    let worker = args.filter.iter().fold(queue, QueueBuilder::filter).await?;
+    process::tell(format_args!("Joined the workers of {:?}.", args.topic));
+    let shutdown = process::shutdown_on_signal()?;
+    let mut stop = pin!(shutdown.run_until_cancelled(Output::closed()));
+    let (mut output, mut remaining) = (Output::new(args.json), args.count.unwrap_or(u64::MAX));
+    let mut jobs: Vec<Job> = Vec::new();
+    let print = async {
+        while remaining > 0 {
+            let mut next = tokio::select! {
+            biased;
+            _ = &mut stop => break,
+            job = worker.recv() => Some(job?),
+            };
+            while let Some(job) = next {
+                output.add(job.id(), job.time(), job.message());
+                jobs.push(job);
+                remaining -= 1;
+                next = (remaining > 0 && !output.is_full())
+                    .then(|| worker.recv().now_or_never()?.ok())
+                    .flatten();
+            }
+            if write_out(&mut output, &shutdown).await?.is_break() {
+                break;
+            }
+            jobs.drain(..).for_each(|job| job.ack());
+        }
+        anyhow::Ok(())
+    };
+    let printed = print.await;
+    // It gives back the jobs that have not been written out.
+    printed.and(
+        worker
+            .close()
+            .await
+            .context("the last acks are not confirmed, so their messages may come again"),
+    )
 }
 
 /// Prints messages until there have been enough, the output closes, or a signal comes.
@@ -150,27 +215,32 @@ struct Printer {
 
 impl Printer {
     fn add(&mut self, delivery: Delivery) {
-        self.output.add(&delivery);
+        self.output.add(delivery.id(), delivery.time(), &delivery.clone().into_message());
         self.unwritten = Some(delivery);
     }
 
     /// Breaks if nobody is reading.
     async fn flush(&mut self) -> Result<ControlFlow<()>> {
         let Some(last) = self.unwritten.take() else { return Ok(ControlFlow::Continue(())) };
-        let given_up = async {
-            self.shutdown.cancelled().await;
-            tokio::time::sleep(LAST_WRITE_TIMEOUT).await;
-        };
-        tokio::select! {
-            written = self.output.flush() => match written {
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(ControlFlow::Break(())),
-                written => written.context("cannot write to standard output")?,
-            },
-            () = given_up => return Ok(ControlFlow::Break(())),
-        }
-        if self.acks {
+        let flow = write_out(&mut self.output, &self.shutdown).await?;
+        if flow.is_continue() && self.acks {
             last.ack();
         }
-        Ok(ControlFlow::Continue(()))
+        Ok(flow)
+    }
+}
+
+/// Breaks if nobody is reading.
+async fn write_out(output: &mut Output, shutdown: &CancellationToken) -> Result<ControlFlow<()>> {
+    let given_up = async {
+        shutdown.cancelled().await;
+        tokio::time::sleep(LAST_WRITE_TIMEOUT).await;
+    };
+    tokio::select! {
+        written = output.flush() => match written {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(ControlFlow::Break(())),
+            written => written.context("cannot write to standard output").map(ControlFlow::Continue),
+        },
+        () = given_up => Ok(ControlFlow::Break(())),
     }
 }

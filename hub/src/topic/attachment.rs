@@ -34,4 +34,6 @@ pub(super) struct DeliveryPlan {
     pub(super) bound: Option<u32>,
     /// Its client understands a delivery with no messages, which tells of a gap.
     pub(super) takes_empty: bool,
+    /// It gets only what its subscription sends it: it is a worker, or a standby.
+    pub(super) is_passive: bool,
 }

@@ -32,6 +32,11 @@ impl Limits {
         }
     }
 
+    /// The same limits, if the messages after `floor` are needed too.
+    pub(super) fn up_to(self, floor: MessageId) -> Self {
+        Self { floor: self.floor.min(floor), ..self }
+    }
+
     /// From when the entry that takes the topic from `before` to `after` may be dropped. `None` while
     /// a subscription needs it. Along a log, this never falls.
     pub(super) fn drops_at(&self, before: Mark, after: Mark) -> Option<u64> {

@@ -13,8 +13,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use owlpost_protocol::{
-    Attach, Handle, HolderId, Message, Mode, Position, ProducerId, Publish, Sequence, Start,
-    SubscriberId, Topic,
+    Attach, AttachmentNumber, Batch, Handle, HolderId, Message, Mode, Position, ProducerId,
+    Publish, Records, Sequence, Settle, Start, SubscriberId, Topic, Verdict, Work,
 };
 use parking_lot::Mutex;
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -23,8 +23,8 @@ use super::{
     attachment::AttachmentId,
     ingest::{self, Ingested},
     log::Recorder,
-    state::{Change, ChangeLog, CheckpointPart, CheckpointProgress, TopicState},
-    subscription::{Context, Live, SeekTarget, Subscriptions, Totals},
+    state::{Change, ChangeLog, CheckpointPart, CheckpointProgress, TopicState, Value},
+    subscription::{Context, Live, Outlet, SeekTarget, Subscriptions, Totals},
     timers::{Timer, Timers},
 };
 use crate::{
@@ -94,6 +94,12 @@ enum Step {
         holder: u8,
         expiry_millis: Option<u64>,
     },
+    /// A worker of one of two shared subscriptions takes some messages.
+    Join(u8),
+    /// It gives verdicts on the leases so far, by the digits of this number.
+    Settle(u64),
+    /// Redrives, or else discards, and copies what is left.
+    ClearDead(u8, bool),
     Ack(u8, u64),
     Detach(u8),
     Seek(u8, u64),
@@ -106,6 +112,46 @@ enum Step {
     Upgrade,
     /// The log is replayed and compared. If it says so, the new owner then goes on.
     Replay(bool),
+}
+
+/// The name of the first shared subscription.
+const QUEUES: u8 = 100;
+
+/// The workers of the shared subscriptions, which have room for anything.
+#[derive(Default)]
+struct Workers {
+    batches: Vec<Batch>,
+    epoch: u64,
+    leases: Vec<(u8, Position)>,
+}
+
+impl Outlet for Workers {
+    fn batch(&self, id: u64) -> Option<Batch> {
+        self.batches.iter().find(|batch| id < batch.end_id()).cloned()
+    }
+
+    fn room(&mut self, _: AttachmentId) -> Option<u64> {
+        Some(u64::MAX)
+    }
+
+    fn is_started(&self, _: AttachmentId) -> bool {
+        true
+    }
+
+    fn send(&mut self, to: AttachmentId, batch: &Batch) {
+        for (leased, counter) in
+            batch.leases.iter().flat_map(|all| all.iter()).zip(batch.first_id..)
+        {
+            self.leases.push((
+                to.handle.0 as u8,
+                Position { id: leased.id, number: AttachmentNumber::new(self.epoch, counter) },
+            ));
+        }
+    }
+
+    fn memory(&self) -> u64 {
+        u64::MAX
+    }
 }
 
 const FILTERS: [&str; 4] = ["#", "0/+", "+/1", "2/2"];
@@ -122,6 +168,11 @@ fn step() -> impl Strategy<Value = Step> {
             .prop_map(|(subscriber, holder, expiry_millis)| Step::Attach { subscriber, holder, expiry_millis }),
         4 => (who(), 0..30u64).prop_map(|(who, id)| Step::Ack(who, id)),
         2 => who().prop_map(Step::Detach),
+        4 => (0..2u8).prop_map(Step::Join),
+        6 => any::<u64>().prop_map(Step::Settle),
+        2 => (0..2u8, any::<bool>()).prop_map(|(queue, redrives)| Step::ClearDead(queue, redrives)),
+        1 => (0..2u8, 1..30u64).prop_map(|(queue, id)| Step::Seek(QUEUES + queue, id)),
+        1 => (0..2u8).prop_map(|queue| Step::Unsubscribe(QUEUES + queue)),
         1 => (who(), 1..30u64).prop_map(|(who, id)| Step::Seek(who, id)),
         2 => who().prop_map(Step::Unsubscribe),
         1 => any::<u64>().prop_map(Step::SetRetention),
@@ -143,6 +194,7 @@ struct Owner {
     timers: Timers,
     config: HubConfig,
     now: u64,
+    workers: Workers,
 }
 
 fn open(log: &Arc<MemoryLog>, epoch: u64, level: Level) -> Recorder<Live> {
@@ -176,6 +228,7 @@ impl Owner {
             timers: Timers::default(),
             config,
             now: 0,
+            workers: Workers::default(),
         }
     }
 
@@ -225,7 +278,8 @@ impl Owner {
                 self.publish(Some(Sequence::new(id, epoch, first)), None);
             }
             Step::PublishOnce(key) => self.publish(None, Some(key)),
-            Step::PublishTo(..) | Step::Select { .. } if self.level < Level::SUBJECTS => {}
+            Step::PublishTo(..) | Step::Select { .. } | Step::Join(_)
+                if self.level < Level::SUBJECTS => {}
             Step::PublishTo(subject, has_value) => {
                 let message = Message::new(if has_value == Some(false) { "" } else { "x" })
                     .with_subject(format!("{}/{}", subject / 3, subject % 3));
@@ -265,6 +319,48 @@ impl Owner {
                     AttachmentId { channel_id: holder.into(), handle: Handle(subscriber.into()) };
                 let _ = self.subscriptions(|all| all.attach(id, &attach));
             }
+            Step::Join(queue) => {
+                let (who, mut work) = (QUEUES + queue, Work::default());
+                let mut attach = Attach::new(Topic::new("t").unwrap(), name(who), HolderId(1));
+                (work.max_leases, work.lease, work.max_attempts, work.holds) =
+                    (4, Duration::from_millis(100), Some(2), Some(queue == 0));
+                (attach.mode, attach.work) = (Mode::Shared, Some(work));
+                let _ = self.subscriptions(|all| {
+                    all.attach(AttachmentId { channel_id: 1, handle: Handle(who.into()) }, &attach)
+                });
+                self.dispatch();
+            }
+            Step::Settle(mut digits) => {
+                let verdicts = [
+                    Verdict::Ack,
+                    Verdict::Ack,
+                    Verdict::Extend,
+                    Verdict::Release,
+                    Verdict::Retry(Some(Duration::ZERO), "r".into()),
+                    Verdict::Reject("r".into()),
+                ];
+                for (who, lease) in std::mem::take(&mut self.workers.leases) {
+                    let settle = Settle::new(
+                        Topic::new("t").unwrap(),
+                        name(who),
+                        vec![(lease, verdicts[digits as usize % 6].clone())],
+                    );
+                    let _ = self.subscriptions(|all| all.settle(&settle));
+                    digits /= 6;
+                }
+                self.dispatch();
+            }
+            Step::ClearDead(queue, redrives) => self.subscriptions(|all| {
+                let _ = all.clear_dead_letters(&name(QUEUES + queue), 0..=9, redrives);
+                let records = Records::from(&Message::new("copy"));
+                let copy = |id| {
+                    Value { id, time_micros: 1, record: records.each().next().unwrap() }
+                        .to_stored()
+                        .into()
+                };
+                let _ =
+                    all.carry_forward(&name(QUEUES + queue), (1..30).map(copy).collect(), u64::MAX);
+            }),
             Step::Ack(who, id) => {
                 let Some(entry) = self.recorder.state().subscriptions().get(&name(who)) else {
                     return;
@@ -272,7 +368,11 @@ impl Owner {
                 let position = Position { id, number: entry.record.latest.number };
                 let _ = self.subscriptions(|all| all.ack(&name(who), position));
             }
-            Step::Detach(who) => self.subscriptions(|all| all.detach(&name(who), None)),
+            Step::Detach(who) => self.subscriptions(|all| {
+                all.attachment(&name(who))
+                    .into_iter()
+                    .for_each(|id| all.detach(&name(who), id, None))
+            }),
             Step::Seek(who, id) => {
                 drop(self.subscriptions(|all| all.seek(&name(who), SeekTarget::From(id))))
             }
@@ -290,6 +390,7 @@ impl Owner {
                     self.subscriptions(|all| match timer {
                         Timer::Expiry(subscriber) => all.handle_expiry(subscriber),
                         Timer::Presence(subscriber) => all.handle_presence(&subscriber),
+                        Timer::Queue(subscriber) => all.handle_queue_timer(&subscriber),
                         _ => {}
                     });
                 }
@@ -305,6 +406,25 @@ impl Owner {
             }
             Step::Replay(takes_over) => self.replay(takes_over),
         }
+    }
+
+    fn dispatch(&mut self) {
+        let mut workers = std::mem::take(&mut self.workers);
+        let entries = self.log.entries.lock().clone();
+        (workers.batches, workers.epoch) = (
+            entries
+                .into_iter()
+                .filter_map(|entry| super::log::decode_batch(entry).unwrap())
+                .collect(),
+            self.epoch,
+        );
+        for queue in [QUEUES, QUEUES + 1].map(name) {
+            self.subscriptions(|all| {
+                all.handle_sync(&queue, u64::MAX);
+                all.dispatch(&queue, &mut workers);
+            });
+        }
+        self.workers = workers;
     }
 
     fn replay(&mut self, takes_over: bool) {

@@ -16,6 +16,10 @@ pub(super) enum Timer {
     Grace(SubscriberId),
     /// The subscription's presence has to be brought up to date: most often, its grace is over.
     Presence(SubscriberId),
+    /// The former holder has not come back, so the first standby's turn has come.
+    Promotion(SubscriberId),
+    /// A lease, a retry or a pull of the shared subscription is due.
+    Queue(SubscriberId),
 }
 
 #[derive(Debug, Default)]

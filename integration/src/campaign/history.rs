@@ -85,8 +85,33 @@ pub(super) enum Event {
         shown: BTreeSet<String>,
         held: BTreeSet<String>,
     },
+    /// It is about the topic with a shared subscription.
+    Work(Work),
     /// There are no faults from here on.
     Healed,
+}
+
+/// A lease is known by its fence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Work {
+    /// What an exclusive subscription has got. It is taken for the log.
+    Logged(Chore),
+    Started(AttachmentNumber, Chore),
+    /// It is about to be acked.
+    Succeeded(AttachmentNumber),
+    /// That ack has counted, and is durable.
+    Confirmed(AttachmentNumber),
+    /// At the very end, once the backlog is empty.
+    Dead(Chore),
+}
+
+/// A message of the topic with a shared subscription.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Chore {
+    pub(super) id: MessageId,
+    pub(super) subject: Option<String>,
+    /// No attempt succeeds.
+    pub(super) is_poison: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

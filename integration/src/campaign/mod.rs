@@ -74,9 +74,12 @@ struct Plan {
 }
 
 impl Plan {
-    /// Each topic has a twin, whose messages have subjects.
+    /// Each topic has two twins: one whose messages have subjects, and one with a shared subscription.
     fn all_topics(&self) -> Vec<String> {
-        self.topics.iter().flat_map(|topic| [topic.clone(), workload::twin_of(topic)]).collect()
+        self.topics
+            .iter()
+            .flat_map(|topic| [topic.clone(), workload::twin_of(topic), workload::queue_of(topic)])
+            .collect()
     }
 }
 

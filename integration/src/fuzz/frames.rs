@@ -7,7 +7,8 @@ use bytes::{BufMut, Bytes};
 use owlpost::{Client, Dialer, SeededRandom, Transport};
 use owlpost_protocol::{
     admin::{
-        AdminReply, AdminRequest, Page, ProcedureRequest, Seek, Task, TopicInfo, TopicRequest,
+        AdminReply, AdminRequest, DeadLetterRequest, Page, ProcedureRequest, Seek, Task, TopicInfo,
+        TopicRequest,
     },
     codec::WriteBuffer,
     frame::{
@@ -132,6 +133,23 @@ pub(super) fn requests() -> WriteBuffer {
         (Filter::new("a/+").into_iter().collect(), Some(presence));
     let mut last = Read::new(topic.clone(), Start::Last(2), 999);
     (last.filters, last.tell_caught_up) = (present.filters.clone(), true);
+    let (mut standby, mut worker) = (attach.clone(), attach.clone());
+    (standby.mode, standby.holder) = (Mode::Standby, HolderId(2));
+    (worker.mode, worker.subscriber, worker.work) =
+        (Mode::Shared, SubscriberId::new("q").expect("valid"), Some(Work::default()));
+    let verdicts = [
+        Verdict::Extend,
+        Verdict::Retry(Some(Duration::ZERO), "why".into()),
+        Verdict::Reject("why".into()),
+        Verdict::Ack,
+    ];
+    let leases = (1..).map(|counter| Position { id: 1, number: AttachmentNumber::new(1, counter) });
+    let settle =
+        Settle::new(topic.clone(), worker.subscriber.clone(), leases.zip(verdicts).collect());
+    let redrive = about_topic(TopicRequest::DeadLetters(
+        worker.subscriber.clone(),
+        DeadLetterRequest::Redrive(Some(1)),
+    ));
     let operations = [
         Operation::Attach(attach.into()),
         Operation::Publish(Publish::new(topic.clone(), (&message()).into(), sequence)),
@@ -142,6 +160,10 @@ pub(super) fn requests() -> WriteBuffer {
         Operation::Publish(conditional),
         Operation::Attach(present.into()),
         Operation::Read(last),
+        Operation::Attach(standby.into()),
+        Operation::Attach(worker.into()),
+        Operation::Settle(settle),
+        redrive,
         Operation::Read(Read::new(topic.clone(), Start::Current, 999)),
         about_topic(TopicRequest::Seek(subscriber.clone(), Seek::Id(1))),
         about_topic(TopicRequest::Subscriptions(Page::default())),
@@ -189,12 +211,17 @@ fn batch() -> Batch {
 fn answers() -> WriteBuffer {
     let topics = AdminReply::from_iter([TopicInfo::default()]);
     let published = Published::new(1, false, Duration::from_secs(60));
+    let (mut leased, mut promotion) = (batch(), Batch::empty(3));
+    leased.leases = Some([Leased::new(7, 1, 1)].into());
+    promotion.promotion = Some(Attached::new(AttachmentNumber::new(1, 2), 3).into());
     let frames = [
         (1, ServerFrame::Hello(Hello::new(Duration::from_secs(1)))),
         (1, ServerFrame::Reply(Ok(attached()))),
         (2, ServerFrame::Reply(Ok(Reply::Admin(topics.into())))),
         (3, ServerFrame::Reply(Ok(Reply::Published(published)))),
         (0, ServerFrame::Delivery(vec![Handle(1)], batch())),
+        (0, ServerFrame::Delivery(vec![Handle(1)], leased)),
+        (0, ServerFrame::Delivery(vec![Handle(1)], promotion)),
         (0, ServerFrame::End(Handle(1), EndReason::Moved)),
         (4, ServerFrame::Reply(Err(Error::stale_ticket(AttachmentNumber::new(2, 0))))),
         (5, ServerFrame::Reply(Err(Error::not_owner("other:1")))),

@@ -134,7 +134,8 @@ impl Simulation {
         simulation
     }
 
-    pub(crate) fn start_proxy(&mut self, index: usize) {
+    /// Starts one of the proxies again.
+    pub fn start_proxy(&mut self, index: usize) {
         let (address, mut config) = (Self::PROXIES[index], ProxyConfig::new(Self::HUBS.join(",")));
         (config.random, config.server.random) = (self.random.clone(), self.random.clone());
         config.dialer = self.network.host(address);
@@ -150,7 +151,8 @@ impl Simulation {
         self.proxies[index] = None;
     }
 
-    pub(crate) async fn terminate_proxy(&mut self, index: usize) {
+    /// SIGTERM to a proxy, and the wait for the exit.
+    pub async fn terminate_proxy(&mut self, index: usize) {
         self.proxies[index].take().expect("the proxy is running").terminate().await;
     }
 

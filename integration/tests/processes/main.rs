@@ -24,6 +24,7 @@ mod limits;
 mod manual;
 mod observing;
 mod positions;
+mod queues;
 mod stock_clients;
 mod subjects;
 mod support;

@@ -13,6 +13,8 @@ mod isolation;
 mod ownership_of_ledgers;
 mod presence;
 mod procedures;
+mod queues;
 mod retention;
+mod standbys;
 mod subjects;
 mod support;

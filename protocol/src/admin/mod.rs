@@ -4,8 +4,10 @@ mod reply;
 mod request;
 
 pub use reply::{
-    AdminReply, HubInfo, ProcedureInfo, ProcedureStatus, SubscriptionInfo, TakeoverInfo, TopicInfo,
+    AdminReply, DeadLetter, HubInfo, ProcedureInfo, ProcedureStatus, QueueInfo, SubscriptionInfo,
+    TakeoverInfo, TopicInfo,
 };
 pub use request::{
-    AdminRequest, Bypass, Page, ProcedureRequest, Retention, Seek, Task, TopicRequest,
+    AdminRequest, Bypass, DeadLetterRequest, Page, ProcedureRequest, Retention, Seek, Task,
+    TopicRequest,
 };

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::Retention;
-use crate::{AttachmentNumber, Error, ErrorKind, MessageId, Mode};
+use crate::{AttachmentNumber, Error, ErrorKind, Message, MessageId, Mode};
 
 /// The answer to an admin call: whatever it was about.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,6 +24,10 @@ pub struct AdminReply {
     pub procedures: Vec<ProcedureInfo>,
     /// Takeovers.
     pub takeovers: Vec<TakeoverInfo>,
+    /// Dead letters.
+    pub dead_letters: Vec<DeadLetter>,
+    /// How many dead letters have been redriven or discarded.
+    pub affected: u64,
 }
 
 macro_rules! reply_of {
@@ -41,7 +45,8 @@ reply_of! {
     topics: TopicInfo,
     subscriptions: SubscriptionInfo,
     procedures: ProcedureInfo,
-    takeovers: TakeoverInfo
+    takeovers: TakeoverInfo,
+    dead_letters: DeadLetter
 }
 
 /// A live hub.
@@ -151,6 +156,57 @@ pub struct SubscriptionInfo {
     pub filter_count: u64,
     /// The subject of its presence, until its holder has departed.
     pub presence: Option<String>,
+    /// How many standbys wait in line for it.
+    pub standbys: u64,
+    /// What is known of it if it is shared. Every message up to `acked` is then done or dead.
+    pub queue: Option<QueueInfo>,
+}
+
+/// A shared subscription.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueInfo {
+    /// How many workers are attached, or wait in a pull.
+    pub workers: u64,
+    /// How many messages are leased.
+    pub leases: u64,
+    /// How many have failed or been redriven, and wait for their next attempt.
+    pub retries: u64,
+    /// How many are dead.
+    pub dead: u64,
+    /// After how many attempts a message is dead.
+    pub max_attempts: u32,
+    /// The pause before a second attempt.
+    pub backoff: Duration,
+    /// Whether a dead letter holds up its subject.
+    pub holds: bool,
+    /// Why the oldest message of its backlog has not moved, in words.
+    pub oldest: Option<String>,
+}
+
+/// A message that a shared subscription has given up on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeadLetter {
+    /// Its id.
+    pub id: MessageId,
+    /// When it was published.
+    pub time: SystemTime,
+    /// When it was given up on.
+    pub died: SystemTime,
+    /// How many attempts it has had.
+    pub attempts: u32,
+    /// Why the last one failed.
+    pub reason: String,
+    /// Its payload, subject and properties.
+    pub message: Message,
+}
+
+impl Default for DeadLetter {
+    fn default() -> Self {
+        let (time, died) = (SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH);
+        Self { id: 0, time, died, attempts: 0, reason: String::new(), message: Message::default() }
+    }
 }
 
 /// An attach that killed another holder's attachment.

@@ -32,7 +32,7 @@ pub enum AdminRequest {
     Upgrade,
 }
 
-/// An admin call about one topic. All but `Subscriptions` and `Seek` are answered with its description.
+/// An admin call about one topic. All but `Subscriptions`, `Seek` and `DeadLetters` are answered with its description.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[doc(hidden)]
 #[non_exhaustive]
@@ -59,6 +59,20 @@ pub enum TopicRequest {
         /// See [`TopicInfo::generation`](super::TopicInfo::generation).
         generation: Option<u64>,
     },
+    /// A call about a shared subscription's dead letters.
+    DeadLetters(SubscriberId, DeadLetterRequest),
+}
+
+/// What to do with dead letters. Without an id, it is done with all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
+pub enum DeadLetterRequest {
+    /// Lists a page of those after this message.
+    List(MessageId),
+    /// Has it delivered again, with no attempts against it.
+    Redrive(Option<MessageId>),
+    /// Forgets it.
+    Discard(Option<MessageId>),
 }
 
 /// An admin call about procedures. It is answered with those concerned.

@@ -4,7 +4,11 @@ use super::convert::{
     duration, micros, millis, mode_from_wire, mode_to_wire, status_from_wire, status_to_wire, time,
 };
 use crate::{
-    admin::{AdminReply, HubInfo, ProcedureInfo, SubscriptionInfo, TakeoverInfo, TopicInfo},
+    Records,
+    admin::{
+        AdminReply, DeadLetter, HubInfo, ProcedureInfo, QueueInfo, SubscriptionInfo, TakeoverInfo,
+        TopicInfo,
+    },
     wire::{self, admin_reply as row},
 };
 
@@ -52,6 +56,21 @@ pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
         filters: info.filters,
         filter_count: Some(info.filter_count),
         presence: info.presence,
+        standbys: Some(info.standbys),
+        queue: info.queue.map(
+            |QueueInfo { workers, leases, retries, dead, max_attempts, backoff, holds, oldest }| {
+                row::Queue {
+                    workers,
+                    leases,
+                    retries,
+                    dead,
+                    max_attempts,
+                    backoff_ms: millis(backoff),
+                    holds,
+                    oldest,
+                }
+            },
+        ),
     };
     let procedure = |info: ProcedureInfo| row::Procedure {
         id: info.id,
@@ -73,7 +92,17 @@ pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
         from: info.from,
         to: info.to,
     };
+    let dead_letter = |letter: DeadLetter| row::DeadLetter {
+        id: letter.id,
+        time_micros: micros(letter.time),
+        died_micros: micros(letter.died),
+        attempts: letter.attempts,
+        record: Records::from(&letter.message).as_bytes().clone(),
+        reason: letter.reason,
+    };
     wire::AdminReply {
+        dead_letters: reply.dead_letters.into_iter().map(dead_letter).collect(),
+        affected: Some(reply.affected).filter(|count| *count > 0),
         hubs: reply.hubs.into_iter().map(hub).collect(),
         topics: reply.topics.into_iter().map(topic).collect(),
         subscriptions: reply.subscriptions.into_iter().map(subscription).collect(),
@@ -126,6 +155,28 @@ pub(super) fn decode(reply: wire::AdminReply) -> AdminReply {
         filters: row.filters,
         filter_count: row.filter_count.unwrap_or(0),
         presence: row.presence,
+        standbys: row.standbys.unwrap_or(0),
+        queue: row.queue.map(
+            |row::Queue {
+                 workers,
+                 leases,
+                 retries,
+                 dead,
+                 max_attempts,
+                 backoff_ms,
+                 holds,
+                 oldest,
+             }| QueueInfo {
+                workers,
+                leases,
+                retries,
+                dead,
+                max_attempts,
+                backoff: duration(backoff_ms),
+                holds,
+                oldest,
+            },
+        ),
     };
     let procedure = |row: row::Procedure| ProcedureInfo {
         id: row.id,
@@ -147,7 +198,17 @@ pub(super) fn decode(reply: wire::AdminReply) -> AdminReply {
         from: row.from,
         to: row.to,
     };
+    let dead_letter = |row: row::DeadLetter| DeadLetter {
+        id: row.id,
+        time: time(row.time_micros),
+        died: time(row.died_micros),
+        attempts: row.attempts,
+        reason: row.reason,
+        message: Records::parse(row.record).into_iter().flatten().next().unwrap_or_default(),
+    };
     AdminReply {
+        affected: reply.affected(),
+        dead_letters: reply.dead_letters.into_iter().map(dead_letter).collect(),
         hubs: reply.hubs.into_iter().map(hub).collect(),
         topics: reply.topics.into_iter().map(topic).collect(),
         subscriptions: reply.subscriptions.into_iter().map(subscription).collect(),

@@ -5,7 +5,10 @@ use std::time::Duration;
 use super::convert::{duration, micros, millis, time};
 use crate::{
     Error, ErrorKind, SubscriberId, Topic,
-    admin::{AdminRequest, Bypass, Page, ProcedureRequest, Retention, Seek, Task, TopicRequest},
+    admin::{
+        AdminRequest, Bypass, DeadLetterRequest, Page, ProcedureRequest, Retention, Seek, Task,
+        TopicRequest,
+    },
     names::check_text,
     wire::{
         self, Empty,
@@ -43,6 +46,14 @@ fn encode_topic_request(request: TopicRequest) -> Call {
         }),
         TopicRequest::SetRetention(retention) => Call::SetRetention(retention.into()),
         TopicRequest::ApplyRetention => Call::ApplyRetention(Empty {}),
+        TopicRequest::DeadLetters(subscriber, request) => {
+            let about = |id| call::DeadLetters { subscriber_id: subscriber.to_string(), id };
+            match request {
+                DeadLetterRequest::List(after) => Call::Dead(about(Some(after))),
+                DeadLetterRequest::Redrive(id) => Call::Redrive(about(id)),
+                DeadLetterRequest::Discard(id) => Call::Discard(about(id)),
+            }
+        }
         TopicRequest::HandOver { from, to } => Call::HandOver(call::HandOver { from, to }),
         TopicRequest::Delete { generation } => Call::Delete(call::Delete { generation }),
     }
@@ -77,7 +88,17 @@ fn encode_procedure_request(request: ProcedureRequest) -> Call {
 pub(super) fn decode(request: wire::AdminRequest, topic: &[u8]) -> Result<AdminRequest, Error> {
     let about_topic = |request| Ok(AdminRequest::Topic(Topic::new(topic)?, request));
     let about_procedures = |request| Ok(AdminRequest::Procedure(request));
+    let about_letters = |subscriber: &str, request| {
+        about_topic(TopicRequest::DeadLetters(SubscriberId::new(subscriber)?, request))
+    };
     match request.call.ok_or_else(unknown)? {
+        Call::Dead(call) => about_letters(&call.subscriber_id, DeadLetterRequest::List(call.id())),
+        Call::Redrive(call) => {
+            about_letters(&call.subscriber_id, DeadLetterRequest::Redrive(call.id))
+        }
+        Call::Discard(call) => {
+            about_letters(&call.subscriber_id, DeadLetterRequest::Discard(call.id))
+        }
         Call::Hubs(_) => Ok(AdminRequest::Hubs),
         Call::Upgrade(_) => Ok(AdminRequest::Upgrade),
         Call::Topics(page) => Ok(AdminRequest::Topics(page.try_into()?)),

@@ -8,6 +8,7 @@ use prost::Message as _;
 use super::{
     Hello, admin_request,
     convert::{millis, mode_from_wire, mode_to_wire, reason_from_wire, reason_to_wire},
+    queue,
     stock::StockRequest,
 };
 use crate::{
@@ -159,6 +160,7 @@ fn encode_operation(operation: &Operation) -> Extension {
             filters: encode_filters(&attach.filters),
             tell_caught_up: attach.tell_caught_up.then_some(true),
             presence: attach.presence.as_ref().map(Into::into),
+            work: attach.work.map(Into::into),
         })),
         Operation::Read(read) => Extension::Read(wire::Read {
             empty_deliveries: read.empty_deliveries.then_some(true),
@@ -169,6 +171,7 @@ fn encode_operation(operation: &Operation) -> Extension {
             credit: read.credit,
             first: read.first.map(Into::into),
         }),
+        Operation::Settle(settle) => Extension::Settle(queue::encode_settle(settle)),
         Operation::Ack(ack) => Extension::Ack(wire::Ack {
             subscriber_id: ack.subscriber.to_bytes(),
             position: ack.position.into(),
@@ -252,6 +255,7 @@ impl Received {
             }),
             Extension::Attach(attach) => Operation::Attach(decode_attach(topic()?, *attach)?),
             Extension::Read(read) => Operation::Read(decode_read(topic()?, read)?),
+            Extension::Settle(settle) => Operation::Settle(queue::decode_settle(topic()?, settle)?),
             Extension::Ack(ack) => Operation::Ack(Ack {
                 topic: topic()?,
                 subscriber: SubscriberId::new(ack.subscriber_id)?,
@@ -312,6 +316,7 @@ fn decode_attach(topic: Topic, attach: wire::Attach) -> Result<Box<Attach>, Erro
         tell_caught_up: attach.tell_caught_up(),
         filters: attach.filters.iter().map(Filter::new).collect::<Result<_, _>>()?,
         presence: attach.presence.map(TryInto::try_into).transpose()?,
+        work: attach.work.map(Into::into),
         subscriber: SubscriberId::new(attach.subscriber_id)?,
         holder: HolderId(attach.holder.into()),
         ticket: attach.ticket.map(|t| Ticket::new(t.latest.into(), t.first.map(Into::into))),

@@ -36,7 +36,7 @@ same_variants!(
     mode_from_wire,
     Mode,
     wire::attach::Mode,
-    [Create, Attach, CreateOrAttach, CreateOrAttachOrKill, Admin,]
+    [Create, Attach, CreateOrAttach, CreateOrAttachOrKill, Admin, Standby, Shared]
 );
 
 same_variants!(

@@ -5,6 +5,7 @@ mod admin_request;
 mod client;
 mod convert;
 mod hello;
+mod queue;
 mod server;
 pub mod stock;
 pub mod stock_hub;

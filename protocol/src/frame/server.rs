@@ -11,6 +11,7 @@ use super::{
         error_from_wire, ill_formed, millis, reason_from_wire, reason_to_wire, response,
         stock_refusal,
     },
+    queue,
 };
 use crate::{
     Attached, Batch, EndReason, Error, ErrorKind, Handle, Outcome, Published, Records, Reply,
@@ -50,13 +51,9 @@ impl ServerFrame {
                     .filter(|bytes| *bytes > 0),
                 taken: published.taken,
             }),
-            Self::Reply(Ok(Reply::Attached(attached))) => Extension::Attached(wire::Attached {
-                number: attached.number.into(),
-                created: attached.created,
-                next_id: attached.next_id,
-                acks_from: attached.acks_from.into(),
-                preferences: (&attached.preferences).into(),
-                current_until: Some(attached.current_until).filter(|id| *id > 0),
+            Self::Reply(Ok(Reply::Attached(attached))) => Extension::Attached(attached.into()),
+            Self::Reply(Ok(Reply::Settled(refused))) => Extension::Settled(wire::Settled {
+                refused: refused.iter().map(|lease| (*lease).into()).collect(),
             }),
             Self::Reply(Ok(Reply::Admin(reply))) => {
                 Extension::Admin(Box::new(admin_reply::encode((**reply).clone())))
@@ -73,6 +70,8 @@ impl ServerFrame {
                     time_micros: batch.time_micros,
                     is_sparse: batch.is_sparse.then_some(true),
                     is_caught_up: batch.is_caught_up.then_some(true),
+                    leases: queue::encode_leases(batch.leases.as_deref().unwrap_or_default()),
+                    promotion: batch.promotion.as_deref().map(Into::into),
                 })
             }
             Self::End(handle, reason) => {
@@ -107,14 +106,10 @@ impl ServerFrame {
                 preferred_batch_bytes: published.preferred_batch_bytes(),
                 taken: published.taken,
             }))),
-            Extension::Attached(attached) => Self::Reply(Ok(Reply::Attached(Attached {
-                current_until: attached.current_until(),
-                number: attached.number.into(),
-                created: attached.created,
-                next_id: attached.next_id,
-                acks_from: attached.acks_from.into(),
-                preferences: attached.preferences.into(),
-            }))),
+            Extension::Attached(attached) => Self::Reply(Ok(Reply::Attached(attached.into()))),
+            Extension::Settled(settled) => Self::Reply(Ok(Reply::Settled(
+                settled.refused.into_iter().map(Into::into).collect(),
+            ))),
             Extension::Admin(reply) => {
                 Self::Reply(Ok(Reply::Admin(Box::new(admin_reply::decode(*reply)))))
             }
@@ -135,6 +130,11 @@ impl ServerFrame {
                 }
                 (batch.is_sparse, batch.is_caught_up) =
                     (delivery.is_sparse(), delivery.is_caught_up());
+                if !delivery.leases.is_empty() {
+                    batch.leases =
+                        Some(queue::decode_leases(&delivery.leases, batch.records.count())?);
+                }
+                batch.promotion = delivery.promotion.map(|attached| Box::new(attached.into()));
                 Self::Delivery(delivery.handles.into_iter().map(Handle).collect(), batch)
             }
             Extension::End(end) => {
@@ -144,5 +144,33 @@ impl ServerFrame {
             }
         };
         Ok((frame.txn_id, meaning))
+    }
+}
+
+impl From<&Attached> for wire::Attached {
+    fn from(attached: &Attached) -> Self {
+        Self {
+            number: attached.number.into(),
+            created: attached.created,
+            next_id: attached.next_id,
+            acks_from: attached.acks_from.into(),
+            preferences: (&attached.preferences).into(),
+            current_until: Some(attached.current_until).filter(|id| *id > 0),
+            is_standby: attached.is_standby.then_some(true),
+        }
+    }
+}
+
+impl From<wire::Attached> for Attached {
+    fn from(attached: wire::Attached) -> Self {
+        Self {
+            current_until: attached.current_until(),
+            is_standby: attached.is_standby(),
+            number: attached.number.into(),
+            created: attached.created,
+            next_id: attached.next_id,
+            acks_from: attached.acks_from.into(),
+            preferences: attached.preferences.into(),
+        }
     }
 }

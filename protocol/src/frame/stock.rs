@@ -166,7 +166,7 @@ fn encode_delivery(name: &SubscriptionName, batch: &Batch, buffer: &mut WriteBuf
 fn reply_body(reply: &Reply) -> Option<Box<wire::ResponseBody>> {
     let mut body = Box::<wire::ResponseBody>::default();
     match reply {
-        Reply::Done | Reply::Admin(_) => return None,
+        Reply::Done | Reply::Admin(_) | Reply::Settled(_) => return None,
         Reply::Published(published) => {
             let published_msg_id = wire::MessageSeqId { local_component: Some(published.first_id) };
             body.publish_response = Some(wire::PublishResponse { published_msg_id });

@@ -10,6 +10,7 @@ mod history;
 mod order;
 mod producer_ids;
 mod publisher;
+mod pull;
 mod stream;
 mod upstream;
 
@@ -27,6 +28,7 @@ use owlpost::{Error, ErrorKind, Request, Response, relay::Attached};
 use owlpost_server::{Role, Server};
 use producer_ids::ProducerIds;
 pub(crate) use publisher::OrderedPublisher;
+pub(crate) use pull::pull;
 pub(crate) use stream::{Failure, Stream, SubscribeParams, spent};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 pub(crate) use upstream::REQUEST_DEADLINE;

@@ -8,6 +8,7 @@ use owlpost::{
     Request, Start, SubscriberId, Topic,
     relay::{
         Attach, Attached, HolderId, MAX_CREDIT_BYTES, Operation, Presence, Progress, Read, Ticket,
+        Work,
     },
 };
 use tokio::time::{Instant, sleep_until};
@@ -27,6 +28,7 @@ pub(crate) struct SubscribeParams {
     /// Without this, the mark follows the current values and the last few messages, and nothing else.
     pub(crate) tell_caught_up: Option<bool>,
     pub(crate) presence: Option<Presence>,
+    pub(crate) work: Option<Work>,
 }
 
 /// Why there is no stream.
@@ -59,6 +61,7 @@ impl SubscribeParams {
         let mut attach = Attach::new(self.topic.clone(), SubscriberId::new("any")?, HolderId(0));
         (attach.label, attach.filters, attach.presence) =
             (self.label.clone(), self.filters.clone(), self.presence.clone());
+        (attach.mode, attach.work) = (self.mode.unwrap_or_default(), self.work);
         attach.check()
     }
 
@@ -75,14 +78,16 @@ impl SubscribeParams {
             filters,
             tell_caught_up,
             presence,
+            work,
         } = self;
         let resumed = resume
             .map(|at| Progress::from_checkpoint(at, &topic, subscriber.as_ref()))
             .transpose()?;
         // The client's credit is the drain of its socket.
         let (start, credit) = (start.unwrap_or_default(), MAX_CREDIT_BYTES);
-        let tell_caught_up =
-            tell_caught_up.unwrap_or(matches!(start, Start::Current | Start::Last(_)));
+        let tell_caught_up = tell_caught_up.unwrap_or(
+            mode != Some(Mode::Shared) && matches!(start, Start::Current | Start::Last(_)),
+        );
         let Some(subscriber) = subscriber else {
             let given = [
                 // Naming the default asks for nothing.
@@ -92,6 +97,7 @@ impl SubscribeParams {
                 ("expiry_seconds", preferences.expiry.is_some()),
                 ("will", presence.as_ref().is_some_and(|presence| presence.will.is_some())),
                 ("presence", presence.is_some()),
+                ("mode=shared", work.is_some()),
             ];
             if let Some((name, _)) = given.into_iter().find(|(_, is_given)| *is_given) {
                 let why = format!("`{name}` needs a subscription, and a reader has none");
@@ -117,7 +123,7 @@ impl SubscribeParams {
         attach.ticket =
             resumed.map(|at| Ticket::new(at.latest, has_attached(&at).then_some(at.first)));
         attach.received = resumed.filter(has_attached).map(|at| at.position);
-        attach.empty_deliveries = true;
+        (attach.empty_deliveries, attach.work) = (true, work);
         (attach.start, attach.credit, attach.preferences) = (start, credit, preferences);
         (attach.label, attach.peer) = (label, Some(caller.address));
         (attach.filters, attach.tell_caught_up, attach.presence) =

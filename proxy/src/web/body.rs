@@ -21,8 +21,15 @@ use crate::gateway::Gateway;
 const MAX_JSON_BYTES: usize = 16 << 10;
 
 /// In a URL, one of these would be left out of a call that then does something else.
-const OPTIONAL_FIELDS: [&str; 6] =
-    ["force", "max_age_seconds", "max_size_bytes", "only_queued", "recursive", "wait_seconds"];
+const OPTIONAL_FIELDS: [&str; 7] = [
+    "force",
+    "max_age_seconds",
+    "max_size_bytes",
+    "message",
+    "only_queued",
+    "recursive",
+    "wait_seconds",
+];
 
 /// A JSON body, whatever its declared type: `curl -d` declares a form. An empty one is `{}`.
 pub(super) struct JsonBody<T>(pub(super) T);

@@ -7,7 +7,7 @@ use owlpost::{
 use owlpost_server::http::Refusal;
 use serde_json::{Value, json};
 
-use super::renderings::Renderings;
+use super::{history::to_json, renderings::Renderings, work};
 
 /// It is queued in this form, which shares its payloads with other clients, and is rendered only when
 /// the socket can take it.
@@ -38,6 +38,11 @@ impl Queued {
     ) {
         let (before, batch) = match self {
             Self::Event(event) => return take(event.borrowed()),
+            Self::Messages(worker, batch) if batch.leases.is_some() => {
+                return work::jobs(worker, batch).for_each(|job| {
+                    take(Event { name: Event::MESSAGE, id: None, data: &to_json(&job) })
+                });
+            }
             Self::Messages(before, batch) => (before, batch),
         };
         let (first, last) = (before.position.id + 1, batch.first_id - 1);
@@ -77,6 +82,9 @@ impl Event {
 
     pub(super) fn attached(id: Progress, attached: &Attached) -> Self {
         let Attached { number, created, next_id, .. } = attached;
+        if attached.is_standby {
+            return Self { id: Some(id.to_string()), ..Self::new("standby", json!({})) };
+        }
         let data = json!({ "number": number.to_string(), "created": created, "next_id": next_id });
         Self { id: Some(id.to_string()), ..Self::new("attached", data) }
     }
@@ -89,6 +97,11 @@ impl Event {
             if is_named { reason.name() } else { "interrupted" },
             json!({ "reason": reason.name() }),
         )
+    }
+
+    /// The attachment has ended, and its client should resume whatever the reason.
+    pub(super) fn interrupted(reason: EndReason) -> Self {
+        Self::new("interrupted", json!({ "reason": reason.name() }))
     }
 
     /// Says that attaching has failed for now, and which id to try again with if that has changed.

@@ -3,8 +3,8 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use owlpost::{
-    EndReason,
-    relay::{Batch, Progress},
+    EndReason, Mode,
+    relay::{Batch, Position, Progress},
 };
 use owlpost_server::{Dropped, http::Peer};
 use tokio::time::timeout;
@@ -28,7 +28,7 @@ pub(super) async fn open<T: Clone + Send + Sync, S: Future<Output = Option<EndRe
     tag: T,
     stop: S,
 ) -> Result<impl Future<Output = ()> + use<T, S>, Failure> {
-    let gateway = caller.gateway.clone();
+    let (gateway, is_standby) = (caller.gateway.clone(), params.mode == Some(Mode::Standby));
     let (stream, attached, progress) = Stream::open(caller, params).await?;
     let (greeting, greeted) = (Event::attached(progress, &attached).to(tag.clone()), queue.clone());
     let mut outlet = WebOutlet { gateway, peer, queue, permit: None, tag, progress };
@@ -44,6 +44,7 @@ pub(super) async fn open<T: Clone + Send + Sync, S: Future<Output = Option<EndRe
             Some(reason @ EndReason::Replaced) => {
                 Event { id: Some(spent(outlet.progress).to_string()), ..Event::ended(reason) }
             }
+            Some(reason @ EndReason::Killed) if is_standby => Event::interrupted(reason),
             Some(reason) => Event::ended(reason),
             None => Event::new("detached", serde_json::json!({})),
         };
@@ -85,13 +86,22 @@ impl<T: Clone + Send + Sync> Outlet for WebOutlet<T> {
     fn deliver(&mut self, piece: Batch) {
         let Some(permit) = self.permit.take() else { return };
         self.gateway.server.meters().delivered(piece.records.count());
+        if let Some(attached) = &piece.promotion {
+            self.progress.position = Position { id: attached.next_id - 1, number: attached.number };
+            self.progress.latest = attached.number;
+            return self
+                .queue
+                .put(permit, Event::attached(self.progress, attached).to(self.tag.clone()));
+        }
         let position = &mut self.progress.position;
         // Only a stock hub's numbers have epoch 0. It does not say where delivery starts, so that is no gap.
         if position.number.epoch() == 0 && position.id == 0 {
             position.id = piece.first_id - 1;
         }
         let before = self.progress;
-        self.progress.position.id = piece.end_id() - 1;
+        if piece.leases.is_none() {
+            self.progress.position.id = piece.end_id() - 1;
+        }
         self.queue.put(permit, Box::new((self.tag.clone(), Queued::Messages(before, piece))));
     }
 

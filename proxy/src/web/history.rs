@@ -39,7 +39,7 @@ pub(super) async fn value(
     Ok(respond(value_json(caller, Topic::new(topic)?, &subject).await?, &gateway, &peer))
 }
 
-fn respond(json: String, gateway: &Gateway, peer: &Peer) -> Response {
+pub(super) fn respond(json: String, gateway: &Gateway, peer: &Peer) -> Response {
     (
         [(CONTENT_TYPE, "application/json")],
         output::counted(json.into_bytes(), &gateway.server, peer),
@@ -84,6 +84,6 @@ fn envelope((id, time, message): Stored) -> Envelope {
     Envelope::new(id, time, message)
 }
 
-fn to_json(answer: &impl Serialize) -> String {
+pub(super) fn to_json(answer: &impl Serialize) -> String {
     serde_json::to_string(answer).expect("its keys are text")
 }

@@ -11,11 +11,12 @@ use axum::{
     http::request::Parts,
 };
 use owlpost::{
-    Checkpoint, Error, ErrorKind, Message, Start, SubscriberId, Topic,
+    Checkpoint, Error, ErrorKind, Filter, Message, Start, SubscriberId, Topic,
     relay::{IdempotencyKey, Presence},
 };
 use owlpost_server::http::Refusal;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use super::{Web, query::Query};
 use crate::time::parse_start;
@@ -56,6 +57,39 @@ pub(super) fn event_id(text: &str) -> Result<Checkpoint, Error> {
 pub(super) fn seconds(name: &str, number: f64) -> Result<Duration, Error> {
     Duration::try_from_secs_f64(number)
         .map_err(|_| invalid(format!("`{name}` is not a number of seconds")))
+}
+
+pub(super) fn span(name: &str, number: Option<f64>) -> Result<Option<Duration>, Error> {
+    number.map(|number| seconds(name, number)).transpose()
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "`filters` must be text, or a list of texts")]
+pub(super) enum Filters {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Filters {
+    pub(super) fn read(given: Option<Self>) -> Result<Vec<Filter>, Error> {
+        match given {
+            None => Ok(Vec::new()),
+            Some(Self::One(filter)) => Ok(vec![Filter::new(filter)?]),
+            // A list that a script has built and left empty must not select everything.
+            Some(Self::Many(filters)) if filters.is_empty() => {
+                Err(invalid("`filters` is empty; leave it out for every message"))
+            }
+            Some(Self::Many(filters)) => filters.into_iter().map(Filter::new).collect(),
+        }
+    }
+}
+
+/// [`start`], where `from` may be a number.
+pub(super) fn json_start(from: Option<Value>, last: Option<u32>) -> Result<Option<Start>, Error> {
+    start(
+        from.map(|from| from.as_str().map_or_else(|| from.to_string(), Into::into)).as_deref(),
+        last,
+    )
 }
 
 /// Where `from` or `last` says to start.

@@ -18,6 +18,7 @@ mod queue;
 mod renderings;
 mod socket;
 mod sse;
+mod work;
 
 use std::sync::Arc;
 
@@ -77,6 +78,8 @@ impl Web {
             .route("/v1/topics/{topic}/events", stream(get(sse::read)))
             .route("/v1/topics/{topic}/subscriptions/{id}/events", stream(get(sse::subscribe)))
             .route("/v1/topics/{topic}/subscriptions/{id}/ack", post(messages::ack))
+            .route("/v1/topics/{topic}/subscriptions/{id}/pull", post(work::pull))
+            .route("/v1/topics/{topic}/subscriptions/{id}/settle", post(work::settle))
             .route("/v1/topics/{topic}/subscriptions/{id}", delete(messages::unsubscribe))
             .route("/v1/ws", stream(get(socket::upgrade)));
         let mut unguarded = http::health(self.readiness.clone()).merge(pages::openapi());

@@ -28,9 +28,10 @@ use super::{
 };
 
 /// The parameters that have one value. `filter` and `property` are the only others.
-const SINGLE: [&str; 24] = [
+const SINGLE: [&str; 29] = [
     "access_token",
     "after",
+    "backoff_seconds",
     "bound",
     "caught_up",
     "current_until",
@@ -39,12 +40,16 @@ const SINGLE: [&str; 24] = [
     "from",
     "grace_seconds",
     "heartbeat_seconds",
+    "hold",
     "idempotency_key",
     "if_id",
     "label",
     "last",
     "last_event_id",
+    "lease_seconds",
     "limit",
+    "max",
+    "max_attempts",
     "mode",
     "prefix",
     "presence",

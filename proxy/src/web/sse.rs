@@ -27,6 +27,7 @@ use super::{
     query::Query,
     queue,
     renderings::Renderings,
+    work::WorkFields,
 };
 use crate::gateway::{Caller, Failure, SubscribeParams};
 
@@ -141,6 +142,7 @@ fn params(
         ),
         resume: resume.map(input::event_id).transpose()?,
         label: label.unwrap_or_default().into(),
+        work: WorkFields::of(query)?.into_work()?,
         preferences,
     })
 }

@@ -72,6 +72,8 @@ impl<T> Policy<Request, T, Error> for RetryPolicy {
                 // Repeated, it could delete a subscription that somebody has made in the meantime.
                 Operation::Unsubscribe(unsubscribe) => unsubscribe.number.is_none(),
                 Operation::Publish(publish) => !publish.has_keys(),
+                // Repeated, what has counted would be refused, and only the caller can allow for that.
+                Operation::Settle(_) => true,
                 _ => false,
             };
         if is_answer || is_unsafe || !error.kind().is_transient() {

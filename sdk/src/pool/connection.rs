@@ -332,6 +332,7 @@ impl Exchange {
         let stopped = |_| Error::in_doubt(ErrorKind::Disconnected, "the connection has stopped");
         match ((&mut self.reply).await.map_err(stopped)??, self.registration.take()) {
             (Reply::Done, None) => Ok(Response::Done),
+            (Reply::Settled(refused), None) => Ok(Response::Settled(refused)),
             (Reply::Admin(reply), None) => Ok(Response::Admin(reply)),
             (Reply::Published(published), None) => Ok(Response::Published(published)),
             (Reply::Attached(attached), Some(registration)) => {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use owlpost_protocol::{AttachmentNumber, MessageId, Position};
+use owlpost_protocol::{Attached, AttachmentNumber, MessageId, Position};
 use parking_lot::Mutex;
 
 use super::Origin;
@@ -64,8 +64,7 @@ impl Acks {
         state.confirmed == state.made
     }
 
-    pub(super) fn move_to(&self, attachment: &Arc<Attachment>) {
-        let attached = attachment.attached();
+    pub(super) fn move_to(&self, attachment: &Arc<Attachment>, attached: &Attached) {
         let cursor = attached.next_id.saturating_sub(1);
         let mut state = self.state.lock();
         let still_count = state.number >= attached.acks_from;

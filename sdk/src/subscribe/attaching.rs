@@ -11,7 +11,7 @@ use crate::{Client, Error, ErrorKind, backoff::Backoff, relay::Attachment};
 ///
 /// A stale ticket is the normal start of a takeover. Resending proves to the owner that the request
 /// is wanted now, and did not merely sit in a frozen proxy.
-pub(super) async fn attach(
+pub(crate) async fn attach(
     client: &Client,
     operation: &mut Operation,
 ) -> Result<Attachment, Error> {
@@ -34,7 +34,7 @@ pub(super) async fn attach(
 }
 
 /// Attaches again after `pause`, and waits out every failure that can pass.
-pub(super) async fn resume(
+pub(crate) async fn resume(
     client: Client,
     mut operation: Operation,
     pause: Duration,
@@ -52,7 +52,7 @@ pub(super) async fn resume(
     }
 }
 
-fn can_pass(kind: ErrorKind) -> bool {
+pub(crate) fn can_pass(kind: ErrorKind) -> bool {
     kind.is_transient()
         || matches!(kind, ErrorKind::Busy | ErrorKind::StorageFull | ErrorKind::LimitReached)
 }

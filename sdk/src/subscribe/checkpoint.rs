@@ -156,6 +156,11 @@ impl Progress {
             .ok_or_else(|| Error::new(ErrorKind::Invalid, why))
     }
 
+    /// A lease of this client's subscription, as text that [`Checkpoint::position`] reads back.
+    pub fn lease(&self, lease: Position) -> Checkpoint {
+        Checkpoint::new(self.origin, lease)
+    }
+
     /// A function that replaces a string with this text as it is after any message. It is several times
     /// as fast as printing each, since all but the id and the check is formatted only once.
     pub fn writer(&self) -> impl Fn(MessageId, &mut String) + use<> {

@@ -1,7 +1,7 @@
 //! Subscriptions and readers: streams of messages that outlast their connections.
 
 mod acks;
-mod attaching;
+pub(crate) mod attaching;
 mod breaks;
 mod checkpoint;
 mod delivery;
@@ -18,4 +18,4 @@ pub use subscription::{Subscription, SubscriptionBuilder};
 
 /// How much may be on its way to one subscription, or waiting in it, unless the application says
 /// otherwise. It keeps a stream busy across a round trip of some milliseconds.
-const DEFAULT_BUFFER_BYTES: u64 = 1 << 20;
+pub(crate) const DEFAULT_BUFFER_BYTES: u64 = 1 << 20;

@@ -107,6 +107,13 @@ impl MessageStream {
                     }
                     match ready!(flowing.attachment.poll_recv(cx)) {
                         Ok(batch) => {
+                            if let Some(promotion) = &batch.promotion {
+                                (self.attached, self.next_id) =
+                                    ((**promotion).clone(), promotion.next_id);
+                                self.acks
+                                    .iter()
+                                    .for_each(|acks| acks.move_to(&flowing.attachment, promotion));
+                            }
                             match &mut self.operation {
                                 Operation::Attach(attach) => {
                                     attach.tell_caught_up &= !batch.is_caught_up
@@ -174,18 +181,20 @@ impl MessageStream {
         if self.attached.next_id > 0 {
             self.next_id = self.attached.next_id;
         }
-        self.acks.iter().for_each(|acks| acks.move_to(&attachment));
+        self.acks.iter().for_each(|acks| acks.move_to(&attachment, &self.attached));
         let (messages, time) = (RecordsIter::default(), SystemTime::UNIX_EPOCH);
         self.state = State::Attached(Flowing { attachment, messages, time, owed_credit: 0 });
     }
 
     fn handle_end(&mut self, reason: EndReason) -> Option<Break> {
-        let resumes_by_itself = !matches!(
-            &self.operation,
-            Operation::Attach(attach) if matches!(attach.mode, Mode::CreateOrAttachOrKill | Mode::Admin)
-        );
+        let mode = if let Operation::Attach(attach) = &self.operation {
+            attach.mode
+        } else {
+            Mode::default()
+        };
+        let resumes_by_itself = !matches!(mode, Mode::CreateOrAttachOrKill | Mode::Admin);
         match reason {
-            EndReason::Killed => Some(self.end(Break::Killed)),
+            EndReason::Killed if mode != Mode::Standby => Some(self.end(Break::Killed)),
             EndReason::Deleted => Some(self.end(Break::Deleted)),
             EndReason::Damaged => {
                 let why = format!("the hub's log is damaged at or after message {}", self.next_id);

@@ -142,6 +142,12 @@ impl IntoFuture for SubscriptionBuilder {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let mut attach = self.attach?;
+            if attach.mode == Mode::Shared {
+                return Err(Error::new(
+                    ErrorKind::Invalid,
+                    "a worker joins a shared subscription with `Client::queue`",
+                ));
+            }
             attach.check()?;
             attach.tell_caught_up |= attach.start == Start::Current;
             let (topic, subscriber) = (attach.topic.clone(), attach.subscriber.clone());
@@ -191,6 +197,12 @@ impl Subscription {
     /// Whether attaching created the subscription.
     pub fn was_created(&self) -> bool {
         self.was_created
+    }
+
+    /// Whether it waits in line in [`Mode::Standby`], as of when it was last polled. To learn of its promotion on a
+    /// quiet topic, ask for [the mark](SubscriptionBuilder::tell_caught_up).
+    pub fn is_standby(&self) -> bool {
+        self.stream.attached.is_standby
     }
 
     /// Where delivery started, or 0 at a stock Hedwig hub, which does not say.

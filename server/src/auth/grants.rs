@@ -1,7 +1,7 @@
 //! Which operations a token allows. It does no I/O.
 
 use owlpost_protocol::{
-    Ack, Attach, Error, ErrorKind, Filter, Mode, Operation, Presence, SubscriberId, Topic,
+    Ack, Attach, Error, ErrorKind, Filter, Mode, Operation, Presence, Settle, SubscriberId, Topic,
     Unsubscribe,
     admin::{AdminReply, AdminRequest, ProcedureInfo, ProcedureRequest, Task},
 };
@@ -80,6 +80,9 @@ impl Grants {
             Operation::Attach(attach) if attach.mode == Mode::Admin => {
                 if any(&self.admin, &attach.topic) { Ok(()) } else { deny("admin on this topic") }
             }
+            Operation::Attach(attach) if attach.mode == Mode::Shared => {
+                self.check_worker(&attach.topic, &attach.subscriber)
+            }
             Operation::Attach(attach) => self.check_attach(attach),
             Operation::Ack(Ack { topic, subscriber, .. })
             | Operation::Unsubscribe(Unsubscribe { topic, subscriber, .. }) => {
@@ -87,6 +90,9 @@ impl Grants {
                     return Ok(());
                 }
                 deny(&format!("the subscription {subscriber:?}"))
+            }
+            Operation::Settle(Settle { topic, subscriber, .. }) => {
+                self.check_worker(topic, subscriber)
             }
             Operation::Admin(request) if self.may_administer(request) => Ok(()),
             Operation::Admin(_) => deny("this admin call"),
@@ -120,6 +126,17 @@ impl Grants {
 
     fn may_hold(&self, topic: &Topic, subscriber: &SubscriberId) -> bool {
         self.on(topic).any(|grant| grant.names(subscriber))
+    }
+
+    /// A worker's filters are those of all workers, and another can widen them. So they cannot keep it to some subjects.
+    fn check_worker(&self, topic: &Topic, subscriber: &SubscriberId) -> Result<(), Error> {
+        match self.on(topic).any(|grant| grant.names(subscriber) && grant.subjects.is_none()) {
+            true => Ok(()),
+            false if self.may_hold(topic, subscriber) => {
+                deny("every subject, which a worker of a shared subscription needs")
+            }
+            false => deny(&format!("the subscription {subscriber:?}")),
+        }
     }
 
     fn check_publish<'a>(

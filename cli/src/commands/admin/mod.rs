@@ -1,6 +1,7 @@
 //! `owlpost admin`.
 
 mod cells;
+mod dead;
 mod rows;
 mod seek;
 
@@ -62,6 +63,16 @@ async fn carry_out(client: &Client, args: &AdminArgs) -> Result<()> {
             Ok(())
         }
         AdminCommand::Seek { topic, name, to } => seek::run(admin, topic, name, *to, json).await,
+        AdminCommand::Dead { topic, name, after, limit } => {
+            dead::list(admin, topic, name, after.unwrap_or(0), limit.unwrap_or(usize::MAX), json)
+                .await
+        }
+        AdminCommand::Redrive(it) => {
+            dead::report("redriven", admin.redrive(&it.topic, &it.name, it.message).await?, json)
+        }
+        AdminCommand::Discard(it) => {
+            dead::report("discarded", admin.discard(&it.topic, &it.name, it.message).await?, json)
+        }
         AdminCommand::Retention { topic, max_age: age, max_size: size } => {
             let mut info = admin.topic(topic).await?;
             if age.is_some() || size.is_some() {

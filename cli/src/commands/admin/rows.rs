@@ -100,6 +100,12 @@ impl Row for SubscriptionInfo {
         "peer",
         "filters",
         "presence",
+        "standbys",
+        "workers",
+        "leases",
+        "retries",
+        "dead",
+        "oldest",
     ];
 
     fn cells(&self) -> Vec<String> {
@@ -115,10 +121,16 @@ impl Row for SubscriptionInfo {
             maybe(self.bound),
             maybe(self.expiry.map(duration)),
             maybe(self.mode.map(Mode::name)),
-            maybe(self.mode.map(|_| &self.label)),
+            maybe(self.mode.filter(|mode| *mode != Mode::Shared).map(|_| &self.label)),
             maybe(self.peer),
             maybe((!filters.is_empty()).then(|| filters.join(","))),
             maybe(self.presence.as_deref().map(name)),
+            maybe(self.queue.is_none().then_some(self.standbys)),
+            maybe(self.queue.as_ref().map(|queue| queue.workers)),
+            maybe(self.queue.as_ref().map(|queue| queue.leases)),
+            maybe(self.queue.as_ref().map(|queue| queue.retries)),
+            maybe(self.queue.as_ref().map(|queue| queue.dead)),
+            maybe(self.queue.as_ref().and_then(|queue| queue.oldest.as_ref())),
         ]
     }
 

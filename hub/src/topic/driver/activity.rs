@@ -64,6 +64,9 @@ pub(super) fn log(
     attachment: &Attachment,
     reason: &str,
 ) {
+    if attachment.is_pull {
+        return;
+    }
     tracing::info!(
         target: TARGET,
         topic = topic.as_str(),

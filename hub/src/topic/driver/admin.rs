@@ -11,7 +11,7 @@ use owlpost_protocol::{
 };
 use owlpost_server::Responder;
 
-use super::{locked::Locked, searching, serving::Serving, starting, trimming};
+use super::{locked::Locked, queues, searching, serving::Serving, starting, trimming};
 use crate::{
     store::StoreError,
     stored::{RetentionState, to_micros},
@@ -69,6 +69,9 @@ async fn carry_out(
             })?;
             return Ok(with_ages(topic, vec![row]).await);
         }
+        TopicRequest::DeadLetters(subscriber, request) => {
+            return queues::dead_letters(topic, &subscriber, request).await;
+        }
         TopicRequest::SetRetention(retention) => {
             topic.with("admin", |serving| set_retention(serving, retention))?;
             trimming::apply_retention(topic).await?;
@@ -105,12 +108,15 @@ fn list(serving: &mut Serving, page: &Page) -> Vec<Row> {
 
 /// Adds what only the log knows: the exact backlogs of filtered subscriptions, and the backlogs' ages.
 async fn with_ages(topic: &Locked, mut rows: Vec<Row>) -> AdminReply {
-    for Row { info, first_id, uncounted, .. } in &mut rows {
+    for Row { info, first_id, uncounted, correction, .. } in &mut rows {
         let Some(asked) = uncounted.take() else { continue };
         let _turn = topic.long_searches.acquire().await;
-        if let Ok(tally) = searching::count(topic, &asked.selection, *first_id..asked.ids.end).await
+        if let Ok(tally) =
+            searching::count(topic, &asked.selection, asked.ids.start.max(*first_id)..asked.ids.end)
+                .await
         {
-            (info.backlog, *first_id) = (tally.count, tally.first);
+            info.backlog = tally.count.saturating_add_signed(*correction);
+            *first_id = if *first_id < asked.ids.start { *first_id } else { tally.first };
         }
     }
     let (mut times, now) = (BTreeMap::new(), topic.environment.clock.now_micros());

@@ -35,6 +35,8 @@ pub(crate) struct Environment {
     pub(super) indexers: Semaphore,
     /// What the current values of all loaded topics cost.
     retained_bytes: AtomicU64,
+    /// The same for their shared subscriptions.
+    queue_bytes: AtomicU64,
 }
 
 impl Environment {
@@ -43,6 +45,10 @@ impl Environment {
         // A series that first appears at 1 has no rate.
         meters.retained(0, 0);
         meters.departed(0);
+        meters.dead_letters(0);
+        ["acked", "retried", "rejected", "released", "expired"]
+            .into_iter()
+            .for_each(|outcome| meters.leases_ended(outcome, 0));
         Self {
             activity: Activity::new(meters),
             clock: SteadyClock::new(config.clock.clone()),
@@ -54,6 +60,7 @@ impl Environment {
             retention_rounds: Semaphore::new(MAX_RETENTION_ROUNDS),
             indexers: Semaphore::new(MAX_INDEXERS),
             retained_bytes: AtomicU64::new(0),
+            queue_bytes: AtomicU64::new(0),
             config,
         }
     }
@@ -61,6 +68,22 @@ impl Environment {
     /// How many more bytes of current values the hub takes.
     pub(super) fn retained_room(&self) -> u64 {
         self.config.max_total_retained_bytes.saturating_sub(self.retained_bytes.load(Relaxed))
+    }
+
+    /// How much more memory the hub has for shared subscriptions.
+    pub(super) fn queue_room(&self) -> u64 {
+        self.config.max_total_queue_bytes.saturating_sub(self.queue_bytes.load(Relaxed))
+    }
+
+    /// A topic's dead letters and the bytes of its shared subscriptions were `counted` as so many, and are `now` these.
+    pub(super) fn count_queues(&self, counted: &mut (u64, u64), now: (u64, u64)) {
+        let before = std::mem::replace(counted, now);
+        if now.1 != before.1 {
+            self.queue_bytes.fetch_add(now.1.wrapping_sub(before.1), Relaxed);
+        }
+        if now.0 != before.0 {
+            self.activity.meters.dead_letters(now.0 as i64 - before.0 as i64);
+        }
     }
 
     /// Brings the hub's sums up to date with a topic, whose values and bytes were `counted` as so many.

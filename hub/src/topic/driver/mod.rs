@@ -10,6 +10,7 @@ mod environment;
 mod indexing;
 mod locked;
 mod pending;
+mod queues;
 mod requests;
 mod searching;
 mod serving;
@@ -184,6 +185,10 @@ impl OwnedTopic {
     async fn do_work(&self, work: Work) -> Option<Exit> {
         let exit = match work {
             Work::Admin(request, responder) => admin::answer(&self.0, request, responder).await,
+            Work::Fetch(wanted) => {
+                let (subscriber, ids, selection) = *wanted;
+                queues::fetch(&self.0, subscriber, ids, selection).map(|()| None).await
+            }
             Work::Index => indexing::run(&self.0).map(|()| None).await,
             Work::Count => starting::count_backlogs(&self.0).map(|()| None).await,
             Work::Start(call) => starting::resolve(&self.0, *call).map(|()| None).await,
@@ -197,7 +202,10 @@ impl OwnedTopic {
         match wait {
             Wait::Room(channel_id, channel) => {
                 channel.wait_for_room().await;
-                self.0.with("room", |serving| serving.fan_out.handle_room(channel_id));
+                self.0.with("room", |serving| {
+                    serving.fan_out.handle_room(channel_id);
+                    serving.wake_workers();
+                });
             }
             Wait::Search(search) => {
                 // Boxed, or each wait for room would take the memory that this does.

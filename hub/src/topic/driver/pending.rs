@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use owlpost_protocol::{Attached, Batch, EndReason, Error, ErrorKind, Handle, Reply};
+use owlpost_protocol::{Attached, Batch, EndReason, Error, ErrorKind, Handle, Reply, SubscriberId};
 use owlpost_server::{Channel, Responder};
 
 use crate::topic::{attachment::AttachmentId, search::Found};
@@ -17,6 +17,10 @@ pub(super) enum Pending {
     /// The end of an attachment whose subscription has been deleted. Its holder stops for good when it
     /// hears, so it must not hear of what a crash can undo.
     Deleted(Channel, Handle),
+    /// What a standby is told when it becomes the holder, after which deliveries may start.
+    Promoted(AttachmentId, Attached),
+    /// A shared subscription wants to be told this number.
+    Synced(SubscriberId, u64),
 }
 
 pub(super) struct PendingQueue {
@@ -59,7 +63,10 @@ impl PendingQueue {
                     responder.send(Err(error.clone()));
                 }
                 Pending::Deleted(channel, handle) => channel.end(handle, EndReason::Moved),
-                Pending::Batch(_) | Pending::Values(..) => {}
+                Pending::Batch(_)
+                | Pending::Values(..)
+                | Pending::Promoted(..)
+                | Pending::Synced(..) => {}
             }
         }
     }

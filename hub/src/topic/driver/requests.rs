@@ -1,8 +1,8 @@
 //! Takes each request of a client to the part of the topic that decides it.
 
 use owlpost_protocol::{
-    Ack, Batch, Error, ErrorKind, Operation, Position, Publish, Published, Read, Reply, Start,
-    Unsubscribe, admin::AdminRequest, frame::Flow,
+    Ack, Batch, Error, ErrorKind, Mode, Operation, Position, Publish, Published, Read, Reply,
+    Settle, Start, Unsubscribe, admin::AdminRequest, frame::Flow,
 };
 use owlpost_server::{Call, Responder};
 
@@ -12,7 +12,7 @@ use super::{
     starting,
 };
 use crate::{
-    store::{Level, Urgency},
+    store::{Level, StoreError, Urgency},
     topic::{
         attachment::AttachmentId,
         ingest::{self, Ingested},
@@ -48,6 +48,7 @@ pub(super) fn handle(serving: &mut Serving, call: Call) {
             Err(Error::new(ErrorKind::Superseded, "an administrator has attached since"))
         }
         Operation::Ack(request) => ack(serving, &request),
+        Operation::Settle(request) => settle(serving, &request),
         Operation::Unsubscribe(Unsubscribe { subscriber, number, .. }) => {
             serving.subscriptions(|all| all.unsubscribe(&subscriber, number)).map(|()| Reply::Done)
         }
@@ -70,12 +71,18 @@ pub(super) fn flow(serving: &mut Serving, channel_id: u64, flows: impl Iterator<
     }
     ids.dedup();
     serving.fan_out.pump(ids);
+    serving.wake_workers();
 }
 
 /// Refuses what would store something that the older hubs of a cluster cannot read.
 fn check_level(serving: &mut Serving, operation: &Operation) -> Result<(), Error> {
     serving.recorder.set_level(serving.environment.level.get());
     let needed = match operation {
+        Operation::Attach(attach)
+            if attach.mode == Mode::Shared && serving.recorder.level() < Level::QUEUES =>
+        {
+            "shared subscriptions"
+        }
         _ if serving.recorder.level() >= Level::SUBJECTS => return Ok(()),
         Operation::Publish(publish) if publish.records.has_subjects() => "subjects",
         Operation::Attach(attach) if !attach.filters.is_empty() => "a subscription's filters",
@@ -99,6 +106,10 @@ fn check_origin(serving: &Serving, operation: &Operation) -> Result<(), Error> {
         Operation::Read(read) if !read.is_fresh() => [read.first, None, None],
         Operation::Ack(ack) => [Some(ack.position.number), None, None],
         Operation::Unsubscribe(unsubscribe) => [unsubscribe.number, None, None],
+        Operation::Settle(settle) => {
+            let fences = || settle.verdicts.iter().map(|(lease, _)| lease.number);
+            [fences().min(), fences().max(), None]
+        }
         _ => return Ok(()),
     };
     if numbers
@@ -177,6 +188,18 @@ fn read(serving: &mut Serving, read: &Read, responder: Responder) {
     // The answer names the last message so far, which may not be durable yet.
     serving.when_durable(Pending::Attached(id, responder, answer));
     search.iter().for_each(|search| serving.find_values(search));
+}
+
+fn settle(serving: &mut Serving, settle: &Settle) -> Result<Reply, Error> {
+    let refused = serving.subscriptions(|all| all.settle(settle))?;
+    if !refused.is_empty() {
+        // A newer owner may have given those leases. A full disk leaves that open, but must not stop the others' acks.
+        serving
+            .recorder
+            .test_fence()
+            .or_else(|error| if matches!(error, StoreError::Full) { Ok(()) } else { Err(error) })?;
+    }
+    Ok(Reply::Settled(refused))
 }
 
 fn ack(serving: &mut Serving, Ack { subscriber, position, .. }: &Ack) -> Result<Reply, Error> {

@@ -137,6 +137,25 @@ pub(super) async fn find(topic: &Locked, search: &Search) -> Result<Found, Store
     Ok(collector.finish(next_id, matches * DENSE >= next_id - search.ids.start))
 }
 
+/// Passes over those of `ids` that the index rules out, and brings the next one into the cache. Returns its id.
+pub(super) async fn fetch_first(
+    topic: &Locked,
+    selection: &Selection,
+    ids: Range<MessageId>,
+) -> Result<MessageId, StoreError> {
+    if ids.is_empty() {
+        return Ok(ids.start);
+    }
+    let (id, reads_on) = match plan(topic, &selection.selector(), ids.clone(), false).await? {
+        (Step::Scan, _) => (ids.start, true),
+        (Step::Known(known), end) if known.is_empty() => return Ok(end),
+        (Step::Known(known), end) => (known[0], known.len() as u64 * DENSE >= end - ids.start),
+    };
+    let batch = batch_at(topic, id, reads_on).await?;
+    topic.with("look", |serving| serving.fan_out.cache().insert(batch));
+    Ok(id)
+}
+
 /// Calls `found` for each message of `ids` that `selector` has, in order. It reads no batch that the index covers.
 async fn visit(
     topic: &Locked,

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     sync::Arc,
     time::Duration,
 };
@@ -16,6 +17,7 @@ use super::{
     activity,
     environment::Environment,
     pending::{Pending, PendingQueue},
+    queues::Workers,
 };
 use crate::{
     store::{Epochs, StoreError, Urgency},
@@ -27,6 +29,7 @@ use crate::{
         log::Recorder,
         retention::{self, Limits},
         search::{Found, Search},
+        selection::Selection,
         state::{Change, ChangeLog, Retained, TopicState},
         subscription::{Attaching, Context, Effect, Grant, Live, Subscriptions, Totals},
         timers::{Timer, Timers},
@@ -50,6 +53,8 @@ pub(super) enum Work {
     Count,
     /// A request whose start has to be found in the log.
     Start(Box<Call>),
+    /// Read the first of these messages that the selection has, for a shared subscription.
+    Fetch(Box<(SubscriberId, Range<MessageId>, Selection)>),
 }
 
 /// Whether a topic has had a request or an attachment since it was last asked whether it is idle.
@@ -83,6 +88,8 @@ pub(super) struct Serving {
     pub(super) uncounted: BTreeSet<SubscriberId>,
     /// How many current values, and bytes of them, the hub's sums have for this topic.
     counted_retained: (usize, u64),
+    /// The same for dead letters, and the bytes of shared subscriptions.
+    counted_queues: (u64, u64),
     totals: Totals,
     /// The attaches that wait for a subscription to be free, each with its refusal.
     waiting: BTreeMap<AttachmentId, (Box<Attach>, Responder, Error)>,
@@ -154,6 +161,7 @@ impl Serving {
             is_counting: false,
             uncounted: BTreeSet::new(),
             counted_retained: (0, 0),
+            counted_queues: (0, 0),
             totals: Totals::new(epoch),
             waiting: BTreeMap::new(),
             durable_creation: AttachmentNumber::new(epoch, 0),
@@ -184,17 +192,32 @@ impl Serving {
 
     /// Asks something of the subscriptions, and carries out their effects.
     pub(super) fn subscriptions<T>(&mut self, ask: impl FnOnce(&mut Subscriptions<'_>) -> T) -> T {
+        self.with_workers(|all, _| ask(all))
+    }
+
+    fn with_workers<T>(
+        &mut self,
+        ask: impl FnOnce(&mut Subscriptions<'_>, &mut Workers<'_>) -> T,
+    ) -> T {
         let (now, mut effects) = (self.now(), Vec::new());
-        let result = ask(&mut Context {
-            log: &mut self.recorder,
-            totals: &mut self.totals,
-            timers: &mut self.timers,
-            effects: &mut effects,
-            config: &self.environment.config,
-            last_id: self.fan_out.last_id(),
-            now,
-            time_of_day: self.environment.clock.time_of_day_micros(),
-        });
+        let result = ask(
+            &mut Context {
+                log: &mut self.recorder,
+                totals: &mut self.totals,
+                timers: &mut self.timers,
+                effects: &mut effects,
+                config: &self.environment.config,
+                last_id: self.fan_out.last_id(),
+                now,
+                time_of_day: self.environment.clock.time_of_day_micros(),
+            },
+            &mut Workers { fan_out: &mut self.fan_out, memory: self.environment.queue_room() },
+        );
+        let queues = self.recorder.state().queues();
+        self.environment.count_queues(
+            &mut self.counted_queues,
+            (queues.dead, queues.bytes + self.totals.queue_bytes),
+        );
         if self.recorder.has_unlogged() {
             self.timers.flush_by(now + to_micros(FLUSH_DELAY));
         }
@@ -233,6 +256,20 @@ impl Serving {
                     responder.send(Err(refusal));
                 }
             }
+            Effect::Promoted(subscriber, id, grant) => self.promote(subscriber, id, *grant),
+            Effect::Dispatch(subscriber) => self.dispatch(&subscriber),
+            Effect::DispatchLater(subscriber) => {
+                self.work.push(Work::Fetch(Box::new((subscriber, 0..0, Selection::default()))))
+            }
+            Effect::Fetch(subscriber, ids, selection) => {
+                self.work.push(Work::Fetch(Box::new((subscriber, ids, selection))))
+            }
+            Effect::Sync(subscriber, number) => {
+                self.when_durable(Pending::Synced(subscriber, number))
+            }
+            Effect::LeasesEnded(outcome, count) => {
+                self.environment.activity.meters.leases_ended(outcome, count)
+            }
             Effect::Published(batch) => self.appended(batch),
             Effect::Departed => self.environment.activity.meters.departed(1),
             Effect::Count(subscriber) => {
@@ -244,6 +281,37 @@ impl Serving {
             Effect::Expired(subscriber) => {
                 let (topic, subscriber) = (self.name.as_str(), subscriber.as_str());
                 tracing::debug!(topic, subscriber, "a subscription has expired");
+            }
+        }
+    }
+
+    fn promote(
+        &mut self,
+        subscriber: SubscriberId,
+        id: AttachmentId,
+        Grant { answer, plan, is_logged, .. }: Grant,
+    ) {
+        let _ = self.recorder.flush(&subscriber, Urgency::Ordinary);
+        // Until it is started, the answer to its attach is still waiting for the log, and has to come first.
+        let can_go = self.fan_out.is_started(id) && !is_logged;
+        if let Some((channel, _)) = self.fan_out.remove(id) {
+            self.fan_out.insert(id, channel, plan, Some((subscriber, answer.number)));
+            let promoted = Pending::Promoted(id, answer);
+            if can_go { self.complete(promoted) } else { self.when_durable(promoted) }
+        }
+    }
+
+    fn dispatch(&mut self, subscriber: &SubscriberId) {
+        if !self.is_closed {
+            self.with_workers(|all, workers| all.dispatch(subscriber, workers));
+        }
+    }
+
+    /// Tells shared subscriptions of their workers that have got credit or room.
+    pub(super) fn wake_workers(&mut self) {
+        while let Some((id, holding)) = self.fan_out.take_woken() {
+            if let Some((subscriber, _)) = holding.clone() {
+                self.subscriptions(|all| all.wake_worker(&subscriber, id));
             }
         }
     }
@@ -328,7 +396,7 @@ impl Serving {
     /// Ends an attachment that its channel has already let go of.
     pub(super) fn detach(&mut self, id: AttachmentId, reason: Option<EndReason>) {
         if let Some((_, Some((subscriber, _)))) = self.stop_delivery(id, reason) {
-            self.subscriptions(|all| all.detach(&subscriber, reason));
+            self.subscriptions(|all| all.detach(&subscriber, id, reason));
         }
     }
 
@@ -378,8 +446,22 @@ impl Serving {
                     .send(Err(Error::new(ErrorKind::Busy, "the attachment has ended already")));
             }
             Pending::Attached(id, responder, answer) => {
+                let is_standby = answer.is_standby;
                 responder.send(Ok(Reply::Attached(answer)));
+                // One that has been promoted meanwhile starts with its promotion.
+                if !is_standby || self.fan_out.is_passive(id) {
+                    self.fan_out.start(id);
+                    self.wake_workers();
+                }
+            }
+            Pending::Promoted(id, answer) => {
+                let mut note = Batch::empty(answer.next_id).sparse();
+                note.promotion = Some(Box::new(answer));
+                self.fan_out.send(id, &note);
                 self.fan_out.start(id);
+            }
+            Pending::Synced(subscriber, number) => {
+                self.subscriptions(|all| all.handle_sync(&subscriber, number))
             }
         }
     }
@@ -392,7 +474,7 @@ impl Serving {
         let mut answers = Vec::new();
         while let Some(pending) = self.pending.pop_durable() {
             if let Pending::Attached(_, _, answer) = &pending {
-                self.durable_creation = answer.number;
+                self.durable_creation = answer.number.max(self.durable_creation);
             }
             match pending {
                 Pending::Answer(..) => answers.push(pending),
@@ -401,6 +483,7 @@ impl Serving {
         }
         if self.fan_out.last_id() > last_id {
             self.fan_out.pump_unfiltered();
+            self.totals.waiting_queues().iter().for_each(|subscriber| self.dispatch(subscriber));
         }
         answers.into_iter().for_each(|answer| self.complete(answer));
         self.schedule_retention(0);
@@ -423,7 +506,12 @@ impl Serving {
     }
 
     /// Ends the `attachments` that need the log from message `id`. If retention has overtaken them, they move on.
-    fn fail_read(&mut self, id: MessageId, error: &StoreError, attachments: Vec<AttachmentId>) {
+    pub(super) fn fail_read(
+        &mut self,
+        id: MessageId,
+        error: &StoreError,
+        attachments: Vec<AttachmentId>,
+    ) {
         if id >= self.state().first_id() {
             tracing::error!(topic = self.name.as_str(), id, %error, "cannot read a message");
             let reason =
@@ -445,6 +533,12 @@ impl Serving {
                 }
                 Some(Timer::Presence(subscriber)) => {
                     self.subscriptions(|all| all.handle_presence(&subscriber))
+                }
+                Some(Timer::Promotion(subscriber)) => {
+                    self.subscriptions(|all| all.handle_promotion(&subscriber))
+                }
+                Some(Timer::Queue(subscriber)) => {
+                    self.subscriptions(|all| all.handle_queue_timer(&subscriber))
                 }
                 Some(Timer::Grace(subscriber)) => {
                     self.subscriptions(|all| all.handle_grace(&subscriber))
@@ -510,6 +604,7 @@ impl Serving {
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|id| self.end(id, reason));
+        self.subscriptions(|all| all.close_queues());
         if let Err(error) = self.recorder.close() {
             tracing::debug!(topic = self.name.as_str(), %error, "the last acks are lost, and their messages will repeat");
         }
@@ -520,5 +615,6 @@ impl Serving {
 impl Drop for Serving {
     fn drop(&mut self) {
         self.environment.count_retained(&mut self.counted_retained, &Retained::default());
+        self.environment.count_queues(&mut self.counted_queues, (0, 0));
     }
 }

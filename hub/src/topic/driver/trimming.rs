@@ -2,9 +2,10 @@
 
 use owlpost_protocol::Error;
 
-use super::{locked::Locked, serving::Serving};
+use super::{locked::Locked, queues, serving::Serving};
 use crate::topic::{
     ingest,
+    retention::Limits,
     state::{Change, ChangeLog},
 };
 
@@ -38,7 +39,7 @@ pub(super) async fn apply_retention(topic: &Locked) -> Result<(), Error> {
     let now = topic.environment.clock.now_micros();
     // A subscription that is due to expire must not hold messages back.
     topic.then_checkpoint("timers", Serving::fire_timers);
-    let (limits, positions, last_id) = topic.with("retention", |serving| {
+    let (mut limits, positions, last_id) = topic.with("retention", |serving| {
         serving.check_open()?;
         if let Some(forget) = ingest::expired(serving.state(), &topic.environment.config, now) {
             serving.recorder.forget(forget);
@@ -48,16 +49,33 @@ pub(super) async fn apply_retention(topic: &Locked) -> Result<(), Error> {
     })?;
 
     if limits.next_drop().is_some_and(|time| time <= now) {
-        let _turn = topic.environment.reads.acquire().await;
-        let is_dropped =
-            |before, after| limits.drops_at(before, after).is_some_and(|time| time <= now);
-        if let Some((position, dropped)) = topic.history.partition(positions, is_dropped).await? {
+        let search = async |limits: Limits| {
+            let _turn = topic.environment.reads.acquire().await;
+            topic
+                .history
+                .partition(positions.clone(), |before, after| {
+                    limits.drops_at(before, after).is_some_and(|time| time <= now)
+                })
+                .await
+        };
+        let copied_floor =
+            || topic.with("retention", |serving| serving.subscriptions(|all| all.copied_floor()));
+        let mut found = search(limits).await?;
+        if let Some((_, dropped)) = found.filter(|(_, dropped)| dropped.last_id > copied_floor()) {
+            queues::carry_forward(topic, dropped.last_id).await?;
+            limits = limits.up_to(copied_floor());
+            found = search(limits).await?;
+        }
+        if let Some((position, dropped)) = found {
+            let _turn = topic.environment.reads.acquire().await;
             let oldest = match dropped.last_id < last_id {
                 true => Some(topic.history.mark_after(dropped.last_id + 1).await?),
                 false => None,
             };
             topic.with("retention", |serving| {
-                let kept = serving.limits().drop_up_to(&limits, position, dropped, oldest);
+                let floor = serving.subscriptions(|all| all.copied_floor());
+                let kept =
+                    serving.limits().up_to(floor).drop_up_to(&limits, position, dropped, oldest);
                 kept.map_or(Ok(()), |kept| drop_messages(serving, Change::Retention(kept)))
             })?;
         }

@@ -4,6 +4,7 @@
 mod cache;
 mod outgoing;
 mod pace;
+mod passive;
 mod recipient;
 mod routes;
 #[cfg(test)]
@@ -77,7 +78,7 @@ pub(super) struct FanOut<S, T> {
     recipients: SmallMap<AttachmentId, Box<Recipient<S, T>>>,
     /// Those that every batch concerns.
     unfiltered: SmallMap<AttachmentId, ()>,
-    /// Once an attachment has had filters, or has started from the current values.
+    /// Once an attachment has had filters, has started from the current values, or has been passive.
     sparse: Option<Box<Sparse>>,
     /// The attachments that wait for each full channel. All queues are served in order of arrival, and
     /// pass over attachments that have ended.
@@ -98,6 +99,8 @@ struct Sparse {
     searches: [(usize, VecDeque<AttachmentId>); 2],
     /// Those among the values that the driver has yet to take.
     value_searches: VecDeque<Search>,
+    /// The passive attachments that may have room again.
+    woken: Vec<AttachmentId>,
 }
 
 impl Source {
@@ -169,6 +172,7 @@ impl<S: Sink, T> FanOut<S, T> {
             Some(selection) => {
                 self.sparse.get_or_insert_default().filters.insert(&selection.routes(), &id)
             }
+            None if recipient.is_passive => {}
             None => _ = self.unfiltered.get_or_insert_with(id, || ()),
         }
     }
@@ -309,6 +313,10 @@ impl<S: Sink, T> FanOut<S, T> {
         last_batch: &mut Option<Batch>,
     ) -> Option<()> {
         let recipient = self.recipients.get_mut(&id).filter(|r| r.is_started && !r.is_queued)?;
+        if recipient.is_passive {
+            self.sparse.get_or_insert_default().woken.push(id);
+            return None;
+        }
         let mut notes = Vec::new();
         let need = recipient.advance(self.first_id, self.last_id, &mut notes);
         for note in notes {

@@ -31,6 +31,7 @@ pub(super) struct Recipient<S, T> {
     pub(super) is_started: bool,
     /// It is in one of the queues, and nothing is sent to it until its turn comes.
     pub(super) is_queued: bool,
+    pub(super) is_passive: bool,
     pub(super) bookmark: Bookmark,
     takes_empty: bool,
     mark_at: Option<MessageId>,
@@ -61,7 +62,16 @@ impl<S: Sink, T> Recipient<S, T> {
     pub(super) fn new(sink: S, plan: DeliveryPlan, tag: T) -> Self {
         let (
             pace,
-            DeliveryPlan { values, selection, last_match, mark_at, is_reader, takes_empty, .. },
+            DeliveryPlan {
+                values,
+                selection,
+                last_match,
+                mark_at,
+                is_reader,
+                takes_empty,
+                is_passive,
+                ..
+            },
         ) = (Pace::new(&plan), plan);
         let is_sparse = !values.is_empty() || !selection.is_everything();
         let sparse = is_sparse.then(|| {
@@ -80,6 +90,7 @@ impl<S: Sink, T> Recipient<S, T> {
             pace,
             is_started: false,
             is_queued: false,
+            is_passive,
             bookmark: Bookmark::default(),
             takes_empty,
             mark_at,

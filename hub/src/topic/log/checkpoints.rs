@@ -168,8 +168,7 @@ impl Underway {
                     urgency,
                     rest.is_none().then_some(position),
                 )?;
-                *progress = rest.unwrap_or(*progress);
-                (size, rest.is_none())
+                (size, rest.map(|rest| *progress = rest).is_none())
             }
             Rest::Parts(progress) => {
                 let snapshot =

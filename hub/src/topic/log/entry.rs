@@ -5,13 +5,16 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut, Bytes};
 use owlpost_protocol::{Batch, Filter, HolderId, Preferences, Presence, Records, SubscriberId};
 use prost::Message;
+use roaring::RoaringTreemap;
 
 use crate::{
     store::{Level, StoreError, record},
     stored::{self, Head, from_micros, head::Change as Stored, to_micros},
     topic::{
         selection::{Filters, Selection},
-        state::{Change, CheckpointPart, Filtered, Holder, KeyUse, Subscription, Value},
+        state::{
+            Change, CheckpointPart, Filtered, Holder, KeyUse, QueueChange, Subscription, Value,
+        },
     },
 };
 
@@ -40,7 +43,7 @@ pub(super) fn decode(mut bytes: Bytes) -> Result<(Head, Bytes), StoreError> {
 }
 
 /// The entry's messages, if it has any.
-pub(super) fn decode_batch(bytes: Bytes) -> Result<Option<Batch>, StoreError> {
+pub(crate) fn decode_batch(bytes: Bytes) -> Result<Option<Batch>, StoreError> {
     let (Head { change: Some(Stored::Batch(head)), .. }, records) = decode(bytes)? else {
         return Ok(None);
     };
@@ -69,6 +72,10 @@ pub(super) fn to_changes(stored: Stored, content: Bytes) -> Result<Vec<Change>, 
                 .map(|(id, matches)| Ok(Change::Matches(name(id)?, matches)));
             return moved.cursors.into_iter().map(change).chain(matches).collect();
         }
+        Stored::Queue(stored) => {
+            let (id, change) = restore_queue(stored)?;
+            Change::Queue(id, change)
+        }
         Stored::Unsubscribed(id) => Change::Unsubscribed(name(id)?),
         Stored::Retention(retention) => Change::Retention(retention),
         Stored::Piece(_) => return Err(damaged("it is a piece of a piece")),
@@ -91,6 +98,7 @@ pub(super) fn from_change(change: &Change) -> Option<Stored> {
             cursors: [(id.to_string(), *cursor)].into(),
             ..Default::default()
         }),
+        Change::Queue(id, change) => Stored::Queue(store_queue(id, change)),
         Change::Unsubscribed(id) => Stored::Unsubscribed(id.to_string()),
         Change::Retention(retention) => Stored::Retention(*retention),
         Change::Checkpoint(part) => Stored::CheckpointPart(store_part(part.clone())),
@@ -114,6 +122,7 @@ pub(super) fn store_part(part: CheckpointPart) -> stored::CheckpointPart {
             .iter()
             .map(|(id, each)| store_subscription(id, each))
             .collect(),
+        queues: part.queues.iter().map(|(id, change)| store_queue(id, change)).collect(),
         producers: part.producers,
         retained: part.retained,
         index: part.index,
@@ -122,7 +131,11 @@ pub(super) fn store_part(part: CheckpointPart) -> stored::CheckpointPart {
 }
 
 fn restore_part(stored: stored::CheckpointPart) -> Result<CheckpointPart, StoreError> {
-    if !stored.retained.iter().all(|bytes| Value::from_stored(bytes).is_some()) {
+    if !stored
+        .retained
+        .iter()
+        .all(|bytes| Value::from_stored(bytes).is_some_and(|value| value.record.subject.is_some()))
+    {
         return Err(damaged("a current value is ill-formed"));
     }
     let key_use = |mut bytes: &[u8]| KeyUse {
@@ -141,6 +154,7 @@ fn restore_part(stored: stored::CheckpointPart) -> Result<CheckpointPart, StoreE
             .into_iter()
             .map(restore_subscription)
             .collect::<Result<_, _>>()?,
+        queues: stored.queues.into_iter().map(restore_queue).collect::<Result<_, _>>()?,
         producers: stored.producers,
         retained: stored.retained,
         index: stored.index,
@@ -175,6 +189,7 @@ pub(super) fn store_subscription(
         current_until: subscription.current_until,
         filtered: subscription.filtered.as_deref().map(store_filtered),
         presence: subscription.presence.as_deref().map(store_presence),
+        queue: subscription.queue.as_deref().copied(),
         options: options.iter().map(|(name, value)| (name.clone(), value.to_vec())).collect(),
     }
 }
@@ -203,6 +218,7 @@ fn restore_subscription(
         current_until: stored.current_until,
         filtered: stored.filtered.map(restore_filtered).transpose()?,
         presence: stored.presence.map(restore_presence).transpose()?,
+        queue: stored.queue.map(Box::new),
     };
     Ok((SubscriberId::new(stored.subscriber).map_err(damaged)?, subscription))
 }
@@ -230,6 +246,26 @@ fn restore_filtered(stored: stored::Filtered) -> Result<Box<Filtered>, StoreErro
         former: former.collect::<Result<_, StoreError>>()?,
     };
     Ok(Box::new(Filtered { selection, matches: stored.matches }))
+}
+
+fn store_queue(id: &SubscriberId, change: &QueueChange) -> stored::QueueChange {
+    let mut done = Vec::with_capacity(change.done.serialized_size());
+    change.done.serialize_into(&mut done).expect("a vector takes every write");
+    let (tracked, copies) =
+        (change.tracked.clone(), change.copies.iter().map(|copy| copy.to_vec()).collect());
+    stored::QueueChange { subscriber: id.to_string(), cursor: change.cursor, done, tracked, copies }
+}
+
+fn restore_queue(stored: stored::QueueChange) -> Result<(SubscriberId, QueueChange), StoreError> {
+    if !stored.copies.iter().all(|bytes| Value::from_stored(bytes).is_some()) {
+        return Err(damaged("a copy of a message is ill-formed"));
+    }
+    let done = RoaringTreemap::deserialize_from(&stored.done[..]).map_err(damaged)?;
+    let copies = stored.copies.into_iter().map(Bytes::from).collect();
+    Ok((
+        SubscriberId::new(stored.subscriber).map_err(damaged)?,
+        QueueChange { cursor: stored.cursor, done, tracked: stored.tracked, copies },
+    ))
 }
 
 fn store_presence(presence: &Presence) -> stored::Presence {

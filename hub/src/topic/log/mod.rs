@@ -10,6 +10,8 @@ mod writer;
 use std::sync::Arc;
 
 use checkpoints::Checkpoints;
+#[cfg(test)]
+pub(super) use entry::decode_batch;
 pub(super) use history::{History, READ_BYTES};
 use indexmap::IndexMap;
 use owlpost_protocol::{Error, SubscriberId};

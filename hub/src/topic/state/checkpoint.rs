@@ -6,7 +6,7 @@
 
 use owlpost_protocol::{MessageId, SubscriberId};
 
-use super::{KeyUse, Subscription, TopicState};
+use super::{KeyUse, QueueChange, Subscription, TopicState, queues};
 use crate::stored::{Index, Mark, Producer, RetentionState};
 
 /// About what each item takes in the log, beyond its names, options and runs.
@@ -20,6 +20,8 @@ pub(crate) struct CheckpointPart {
     pub(crate) retention: RetentionState,
     pub(crate) is_never_subscribed: bool,
     pub(crate) subscriptions: Vec<(SubscriberId, Subscription)>,
+    /// Only after every subscription, since a change of an unknown one is dropped.
+    pub(crate) queues: Vec<(SubscriberId, QueueChange)>,
     pub(crate) producers: Vec<Producer>,
     /// Newest first.
     pub(crate) idempotency_keys: Vec<KeyUse>,
@@ -30,9 +32,11 @@ pub(crate) struct CheckpointPart {
 }
 
 /// What a checkpoint has yet to restate.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct CheckpointProgress {
     subscriptions_left: usize,
+    /// `None` once they are all restated.
+    queues_from: Option<queues::Place>,
     producers_left: usize,
     keys_before: MessageId,
     values_before: MessageId,
@@ -42,6 +46,7 @@ pub(crate) struct CheckpointProgress {
 impl CheckpointProgress {
     pub(crate) const START: Self = Self {
         subscriptions_left: usize::MAX,
+        queues_from: Some(None),
         producers_left: usize::MAX,
         keys_before: MessageId::MAX,
         values_before: MessageId::MAX,
@@ -50,7 +55,7 @@ impl CheckpointProgress {
 
     /// The next part, of about `max_bytes`, and the progress after it unless it is the last.
     pub(crate) fn next_part<L>(
-        self,
+        &self,
         state: &TopicState<L>,
         max_bytes: usize,
     ) -> (CheckpointPart, Option<Self>) {
@@ -84,6 +89,13 @@ impl CheckpointProgress {
             })
             .map(|(id, entry)| (id.clone(), entry.record.clone()))
             .collect();
+        let (queues, next_queue) = self
+            .queues_from
+            .as_ref()
+            .map(|place| state.queues.restate(place, &mut take))
+            .unwrap_or_default();
+        let subscriptions_left =
+            self.subscriptions_left.min(state.subscriptions.len()) - subscriptions.len();
         let producers: Vec<_> = (state.producers.backwards(self.producers_left))
             .take_while(|producer| take(SMALL_ITEM_BYTES + size_of_val(&*producer.runs)))
             .cloned()
@@ -99,12 +111,14 @@ impl CheckpointProgress {
         let rest = Self {
             is_first: false,
             values_before: retained.last().map_or(self.values_before, |value| value.id),
-            subscriptions_left: self.subscriptions_left.min(state.subscriptions.len())
-                - subscriptions.len(),
+            subscriptions_left,
+            // Replay has yet to learn of some, and their names may come first.
+            queues_from: if subscriptions_left > 0 { Some(None) } else { next_queue.map(Some) },
             producers_left: self.producers_left.min(state.producers.len()) - producers.len(),
             keys_before: idempotency_keys.last().map_or(self.keys_before, |oldest| oldest.id),
         };
         let has_more = rest.subscriptions_left + rest.producers_left > 0
+            || rest.queues_from.is_some()
             || state.idempotency_keys.backwards(rest.keys_before).next().is_some()
             || state.retained.backwards(rest.values_before).next().is_some();
         let part = CheckpointPart {
@@ -113,6 +127,7 @@ impl CheckpointProgress {
             retention: state.retention,
             is_never_subscribed: state.is_never_subscribed,
             subscriptions,
+            queues,
             producers,
             idempotency_keys,
             retained: retained.into_iter().map(|value| value.to_stored()).collect(),
@@ -149,6 +164,7 @@ mod tests {
             current_until: 0,
             filtered: None,
             presence: None,
+            queue: None,
         };
         Change::Subscription(name(index), subscription)
     }

@@ -7,6 +7,7 @@ mod checkpoint;
 mod filtered;
 mod idempotency;
 mod producers;
+mod queues;
 mod retained;
 mod stretches;
 mod subscriptions;
@@ -16,6 +17,7 @@ pub(super) use filtered::Filtered;
 pub(super) use idempotency::{IdempotencyKeys, KeyUse};
 use owlpost_protocol::{Error, MessageId, Records, SubscriberId};
 pub(super) use producers::Producers;
+pub(super) use queues::{QueueChange, QueueState, Queues};
 pub(super) use retained::{Retained, Value, cost as retained_cost};
 pub(super) use stretches::Stretch;
 pub(super) use subscriptions::{Holder, Subscription, SubscriptionTable};
@@ -31,6 +33,7 @@ pub(super) enum Change {
     Cursor(SubscriberId, MessageId),
     /// Says more exactly where a filtered subscription's backlog lies.
     Matches(SubscriberId, Matches),
+    Queue(SubscriberId, QueueChange),
     Unsubscribed(SubscriberId),
     Retention(RetentionState),
     Forget(Forget),
@@ -66,6 +69,7 @@ pub(super) struct TopicState<L> {
     producers: Producers,
     idempotency_keys: IdempotencyKeys,
     subscriptions: SubscriptionTable<L>,
+    queues: Queues,
     retained: Retained,
     index: Index,
 }
@@ -81,6 +85,7 @@ impl<L: Default> TopicState<L> {
             producers: Producers::default(),
             idempotency_keys: IdempotencyKeys::default(),
             subscriptions: SubscriptionTable::default(),
+            queues: Queues::default(),
             retained: Retained::default(),
             index: Index::default(),
         }
@@ -102,12 +107,19 @@ impl<L: Default> TopicState<L> {
             }
             Change::Subscription(id, subscription) => {
                 self.is_never_subscribed = false;
-                self.subscriptions.put(id, subscription);
+                self.put(id, subscription);
             }
-            Change::Cursor(id, cursor) => self.subscriptions.set_cursor(&id, cursor),
+            Change::Cursor(id, cursor) => {
+                self.subscriptions.set_cursor(&id, cursor);
+                self.queues.set_cursor(&id, cursor);
+            }
+            Change::Queue(id, change) => self.change_queue(&id, change),
             Change::Matches(id, matches) => self.subscriptions.set_matches(&id, matches),
             Change::Indexed(segment) => self.index.add_segment(segment),
-            Change::Unsubscribed(id) => self.subscriptions.remove(&id),
+            Change::Unsubscribed(id) => {
+                self.subscriptions.remove(&id);
+                self.queues.remove(&id);
+            }
             Change::Retention(retention) => {
                 if let Some(mark) =
                     retention.stored_by.filter(|mark| Some(*mark) != self.retention.stored_by)
@@ -126,9 +138,8 @@ impl<L: Default> TopicState<L> {
                 (self.first_epoch, self.end, self.retention) =
                     (part.first_epoch, part.end, part.retention);
                 self.is_never_subscribed = part.is_never_subscribed;
-                part.subscriptions
-                    .into_iter()
-                    .for_each(|(id, each)| self.subscriptions.put(id, each));
+                part.subscriptions.into_iter().for_each(|(id, each)| self.put(id, each));
+                part.queues.into_iter().for_each(|(id, change)| self.change_queue(&id, change));
                 part.producers.into_iter().for_each(|producer| self.producers.put(producer));
                 self.idempotency_keys.add_older(part.idempotency_keys);
                 self.retained.add_older(&part.retained);
@@ -137,6 +148,18 @@ impl<L: Default> TopicState<L> {
                 }
             }
         }
+    }
+
+    fn put(&mut self, id: SubscriberId, record: Subscription) {
+        self.queues.put(&id, &record);
+        self.subscriptions.put(id, record);
+    }
+
+    fn change_queue(&mut self, id: &SubscriberId, change: QueueChange) {
+        if self.subscriptions.get(id).is_some_and(|entry| entry.record.cursor < change.cursor) {
+            self.subscriptions.set_cursor(id, change.cursor);
+        }
+        self.queues.apply(id, change);
     }
 }
 
@@ -171,6 +194,10 @@ impl<L> TopicState<L> {
         &self.subscriptions
     }
 
+    pub(super) fn queues(&self) -> &Queues {
+        &self.queues
+    }
+
     pub(super) fn retained(&self) -> &Retained {
         &self.retained
     }
@@ -183,12 +210,13 @@ impl<L> TopicState<L> {
         self.subscriptions.take_woken()
     }
 
-    /// How many things a checkpoint has to restate.
+    /// About how many things a checkpoint has to restate.
     pub(super) fn items(&self) -> u64 {
         (self.subscriptions.len()
             + self.producers.len()
             + self.idempotency_keys.len()
             + self.retained.len()) as u64
+            + self.queues.bytes / 256
     }
 
     pub(super) fn live_mut(&mut self, id: &SubscriberId) -> Option<&mut L> {

@@ -9,7 +9,7 @@ use owlpost_protocol::{
 
 use super::filtered::{Derived, Filtered};
 use crate::{
-    stored::Matches,
+    stored::{Matches, QueueSettings},
     topic::{search::Tally, small_map::SmallMap},
 };
 
@@ -44,6 +44,8 @@ pub(crate) struct Subscription {
     pub(crate) filtered: Option<Box<Filtered>>,
     /// It is kept from a holder's arrival until its departure.
     pub(crate) presence: Option<Arc<Presence>>,
+    /// It is shared. Its cursor then passes the messages that are [tracked](super::QueueState) too.
+    pub(crate) queue: Option<Box<QueueSettings>>,
 }
 
 #[derive(Debug)]

@@ -12,6 +12,7 @@ use crate::{
     stored::to_micros,
     topic::{
         ingest,
+        small_map::SmallMap,
         state::{Change, ChangeLog, Subscription},
         timers::{Timer, Timers},
     },
@@ -28,6 +29,10 @@ pub(crate) struct Totals {
     pub(crate) presence_timers: usize,
     /// No subscription expires before this.
     pub(super) expiries_from: u64,
+    /// The shared subscriptions whose workers wait for the next message.
+    pub(super) waiting_queues: SmallMap<SubscriberId, ()>,
+    /// The memory that shared subscriptions take, beyond what is stored of them.
+    pub(crate) queue_bytes: u64,
 }
 
 impl Totals {
@@ -38,7 +43,20 @@ impl Totals {
             filtered: Backlogs::default(),
             presence_timers: 0,
             expiries_from: 0,
+            waiting_queues: SmallMap::default(),
+            queue_bytes: 0,
         }
+    }
+
+    /// Takes `count` numbers that nothing has had so far, and returns the first.
+    pub(super) fn take_numbers(&mut self, count: u64) -> AttachmentNumber {
+        let (epoch, last) = (self.last_number.epoch(), self.last_number.counter());
+        self.last_number = AttachmentNumber::new(epoch, last + count);
+        AttachmentNumber::new(epoch, last + 1)
+    }
+
+    pub(crate) fn waiting_queues(&self) -> Vec<SubscriberId> {
+        self.waiting_queues.iter().map(|(id, ())| id.clone()).collect()
     }
 
     fn of_kind(&mut self, is_filtered: bool) -> &mut Backlogs {
@@ -82,8 +100,7 @@ impl<L> Context<'_, L> {
     }
 
     pub(super) fn take_number(&mut self) -> AttachmentNumber {
-        self.totals.last_number = self.next_number();
-        self.totals.last_number
+        self.totals.take_numbers(1)
     }
 
     pub(super) fn after(&self, span: Duration) -> u64 {

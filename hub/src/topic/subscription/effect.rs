@@ -3,10 +3,14 @@
 use std::net::SocketAddr;
 
 use owlpost_protocol::{
-    Attached, AttachmentNumber, Batch, EndReason, Error, MessageId, Mode, SubscriberId,
+    Attach, Attached, AttachmentNumber, Batch, EndReason, Error, MessageId, Mode, SubscriberId,
 };
 
-use crate::topic::attachment::{AttachmentId, DeliveryPlan};
+use crate::topic::{
+    attachment::{AttachmentId, DeliveryPlan},
+    selection::Selection,
+};
+use std::ops::Range;
 
 /// An attachment that lasts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +20,22 @@ pub(crate) struct Attachment {
     pub(crate) mode: Mode,
     pub(crate) label: String,
     pub(crate) peer: Option<SocketAddr>,
+    /// It lasts for one delivery, and so is not worth a line in the log.
+    pub(crate) is_pull: bool,
+}
+
+impl Attachment {
+    pub(super) fn new(id: AttachmentId, number: AttachmentNumber, attach: &Attach) -> Self {
+        let is_pull = attach.work.is_some_and(|work| work.wait.is_some());
+        Self {
+            id,
+            number,
+            mode: attach.mode,
+            label: attach.label.clone(),
+            peer: attach.peer,
+            is_pull,
+        }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -40,6 +60,18 @@ pub(crate) enum Effect {
     Departed,
     /// The subscription's backlog is an estimate, and should be counted.
     Count(SubscriberId),
+    /// A standby has become the holder.
+    Promoted(SubscriberId, AttachmentId, Box<Grant>),
+    /// The shared subscription may have messages for its workers.
+    Dispatch(SubscriberId),
+    /// The same, but others should have a turn at the lock first.
+    DispatchLater(SubscriberId),
+    /// It needs the first of these messages that the selection has, and the cache lacks that.
+    Fetch(SubscriberId, Range<MessageId>, Selection),
+    /// It wants to be told this number once the log so far is durable.
+    Sync(SubscriberId, u64),
+    /// So many leases have ended in a way that the metrics name.
+    LeasesEnded(&'static str, u64),
 }
 
 /// What has become of an attach that was not refused at once.
@@ -51,7 +83,7 @@ pub(crate) enum Attaching {
     Waiting(Error),
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Grant {
     pub(crate) answer: Attached,
     pub(crate) plan: DeliveryPlan,

@@ -9,6 +9,7 @@ mod effect;
 mod exclusive;
 mod filtering;
 mod settings;
+mod shared;
 #[cfg(test)]
 mod tests;
 
@@ -18,19 +19,19 @@ pub(crate) use backlogs::Backlog;
 pub(crate) use context::missing_subscription;
 pub(super) use context::{Context, Totals};
 pub(super) use effect::{Attaching, Attachment, Effect, Grant};
-pub(super) use exclusive::Live;
 pub(super) use filtering::Uncounted;
 use owlpost_protocol::{
-    Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, MessageId, Position, Read,
-    SubscriberId,
+    Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, MessageId, Mode, Position,
+    Read, SubscriberId,
     admin::{Page, SubscriptionInfo},
 };
+pub(super) use shared::Outlet;
 
 use super::{
     attachment::{AttachmentId, DeliveryPlan},
     retention,
     selection::Selection,
-    state::Subscription,
+    state::{Change, Subscription},
     timers::Timer,
 };
 
@@ -44,6 +45,13 @@ const RETURN_GRACE: Duration = Duration::from_secs(10);
 const LISTED_FILTERS: usize = 8;
 
 pub(super) type Subscriptions<'a> = Context<'a, Live>;
+
+/// What this owner knows of a subscription beyond its record. Only the part of its kind is used.
+#[derive(Debug, Default)]
+pub(super) struct Live {
+    exclusive: exclusive::Live,
+    shared: Option<Box<shared::Queue>>,
+}
 
 /// Where a seek leads.
 #[derive(Clone, Copy, Debug)]
@@ -64,6 +72,16 @@ pub(super) struct Row {
     pub(super) attachment: Option<AttachmentId>,
     /// With filters, the backlog and its first message are exact only once these have been counted.
     pub(super) uncounted: Option<Uncounted>,
+    /// What to add to their count.
+    pub(super) correction: i64,
+}
+
+fn other_kind(subscriber: &SubscriberId, is_shared: bool, what: &str) -> Error {
+    let kind = if is_shared { "shared" } else { "exclusive" };
+    Error::new(
+        ErrorKind::Conflict,
+        format!("the subscription {subscriber:?} is {kind}, and so has no {what}"),
+    )
 }
 
 impl Subscriptions<'_> {
@@ -77,7 +95,11 @@ impl Subscriptions<'_> {
         for id in &ids {
             self.reindex(id, Default::default());
             self.ask_for_count(id);
-            exclusive::load(self, id);
+            if self.is_shared(id) {
+                shared::load(self, id)
+            } else {
+                exclusive::load(self, id)
+            }
             let idle_since = self.record(id).and_then(|record| record.idle_since_micros);
             if idle_since.is_none_or(|time| retention::is_ahead(time, self.now)) {
                 self.mark_idle(id);
@@ -86,7 +108,20 @@ impl Subscriptions<'_> {
     }
 
     pub(super) fn attach(&mut self, id: AttachmentId, attach: &Attach) -> Result<Attaching, Error> {
-        exclusive::attach(self, id, attach)
+        let is_worker = attach.mode == Mode::Shared;
+        match self.record(&attach.subscriber).map(|record| record.queue.is_some()) {
+            Some(is_shared) if is_shared != is_worker => Err(other_kind(
+                &attach.subscriber,
+                is_shared,
+                &format!("mode `{}`", attach.mode.name()),
+            )),
+            _ if is_worker => shared::attach(self, id, attach).map(Attaching::Granted),
+            _ => exclusive::attach(self, id, attach),
+        }
+    }
+
+    fn is_shared(&self, subscriber: &SubscriberId) -> bool {
+        self.record(subscriber).is_some_and(|record| record.queue.is_some())
     }
 
     /// Starts a reader, which has no record.
@@ -121,8 +156,14 @@ impl Subscriptions<'_> {
     }
 
     /// Notes the end of a subscription's attachment. There is no `reason` if the client has closed it.
-    pub(super) fn detach(&mut self, subscriber: &SubscriberId, reason: Option<EndReason>) {
-        exclusive::release(self, subscriber, reason);
+    pub(super) fn detach(
+        &mut self,
+        subscriber: &SubscriberId,
+        id: AttachmentId,
+        reason: Option<EndReason>,
+    ) {
+        let detach = if self.is_shared(subscriber) { shared::detach } else { exclusive::detach };
+        detach(self, subscriber, id, reason);
     }
 
     pub(super) fn ack(
@@ -130,6 +171,9 @@ impl Subscriptions<'_> {
         subscriber: &SubscriberId,
         position: Position,
     ) -> Result<(), Error> {
+        if self.is_shared(subscriber) {
+            return Err(other_kind(subscriber, true, "acks by position; settle each lease"));
+        }
         exclusive::ack(self, subscriber, position)
     }
 
@@ -138,7 +182,11 @@ impl Subscriptions<'_> {
         subscriber: &SubscriberId,
         number: Option<AttachmentNumber>,
     ) -> Result<(), Error> {
-        exclusive::unsubscribe(self, subscriber, number)
+        if self.is_shared(subscriber) {
+            shared::unsubscribe(self, subscriber)
+        } else {
+            exclusive::unsubscribe(self, subscriber, number)
+        }
     }
 
     pub(super) fn seek(
@@ -167,7 +215,25 @@ impl Subscriptions<'_> {
             }
         };
         let passed_over = id.saturating_sub(self.first_of_backlog(&record));
-        exclusive::seek(self, subscriber, record, id)?;
+        // No attachment or lease so far has this number, so none of their acks can undo the seek.
+        let acks_from = self.next_number();
+        let mut moved = Subscription {
+            cursor: id - 1,
+            acks_from,
+            sought_at: Some(acks_from),
+            current_until: 0,
+            ..record
+        };
+        if let Some(filtered) = moved.filtered.take() {
+            moved.select(Selection::new(&filtered.selection.filters), self.end_id());
+        }
+        self.commit(subscriber, Change::Subscription(subscriber.clone(), moved))?;
+        self.ask_for_count(subscriber);
+        if self.is_shared(subscriber) {
+            shared::reposition(self, subscriber)
+        } else {
+            exclusive::reposition(self, subscriber)
+        }
         let entry = self.log.state().subscriptions().get(subscriber).ok_or_else(missing)?;
         let mut row = self.row(subscriber, &entry.record, &entry.live);
         row.info.passed_over = Some(passed_over);
@@ -176,6 +242,10 @@ impl Subscriptions<'_> {
 
     pub(super) fn handle_grace(&mut self, subscriber: &SubscriberId) {
         exclusive::end_wait(self, subscriber, Effect::Refuse);
+    }
+
+    pub(super) fn handle_promotion(&mut self, subscriber: &SubscriberId) {
+        exclusive::standby::promote(self, subscriber);
     }
 
     pub(super) fn handle_presence(&mut self, subscriber: &SubscriberId) {
@@ -200,7 +270,7 @@ impl Subscriptions<'_> {
     }
 
     pub(super) fn attachment(&self, subscriber: &SubscriberId) -> Option<AttachmentId> {
-        Some(self.log.state().subscriptions().get(subscriber)?.live.attachment()?.id)
+        Some(self.log.state().subscriptions().get(subscriber)?.live.exclusive.attachment()?.id)
     }
 
     pub(super) fn is_held_by_admin(&self, subscriber: &SubscriberId) -> bool {
@@ -208,12 +278,12 @@ impl Subscriptions<'_> {
             .state()
             .subscriptions()
             .get(subscriber)
-            .is_some_and(|entry| entry.live.is_held_by_admin())
+            .is_some_and(|entry| entry.live.exclusive.is_held_by_admin())
     }
 
     pub(super) fn any_held_by_admin(&self) -> Option<SubscriberId> {
         let mut all = self.log.state().subscriptions().iter();
-        all.find(|(_, entry)| entry.live.is_held_by_admin()).map(|(id, _)| id.clone())
+        all.find(|(_, entry)| entry.live.exclusive.is_held_by_admin()).map(|(id, _)| id.clone())
     }
 
     /// The last message that no subscription needs.
@@ -256,16 +326,16 @@ impl Subscriptions<'_> {
         info.presence =
             record.presence.as_ref().and_then(|presence| presence.subject()).map(Into::into);
         (info.bound, info.expiry) = (config.bound(record), config.expiry(record));
-        if let Some(attachment) = live.attachment() {
+        info.standbys = live.exclusive.standbys() as u64;
+        if let Some(attachment) = live.exclusive.attachment() {
             (info.mode, info.label, info.peer) =
                 (Some(attachment.mode), attachment.label.clone(), attachment.peer);
         }
-        Row {
-            info,
-            first_id,
-            attachment: live.attachment().map(|attachment| attachment.id),
-            uncounted: Uncounted::of(record),
-        }
+        let attachment = live.exclusive.attachment().map(|attachment| attachment.id);
+        let mut row =
+            Row { info, first_id, attachment, uncounted: Uncounted::of(record), correction: 0 };
+        live.shared.iter().for_each(|queue| queue.describe(self, record, &mut row));
+        row
     }
 
     fn done(&self, record: &Subscription) -> MessageId {

@@ -92,6 +92,11 @@ impl Owner {
         }
     }
 
+    fn detach(&mut self, reason: Option<EndReason>) {
+        let holder = self.subscriptions().attachment(&name()).unwrap();
+        self.subscriptions().detach(&name(), holder, reason);
+    }
+
     fn advance_to(&mut self, now: u64) {
         self.now = now;
         while let Some(timer) = self.timers.pop_due(now) {
@@ -99,6 +104,7 @@ impl Owner {
                 Timer::Expiry(subscriber) => self.subscriptions().handle_expiry(subscriber),
                 Timer::Grace(subscriber) => self.subscriptions().handle_grace(&subscriber),
                 Timer::Presence(subscriber) => self.subscriptions().handle_presence(&subscriber),
+                Timer::Promotion(subscriber) => self.subscriptions().handle_promotion(&subscriber),
                 other => panic!("{other:?}"),
             }
         }
@@ -167,7 +173,7 @@ fn a_stock_attach_waits_a_moment_for_its_own_past_to_end() {
     owner.advance_to(SECOND);
     assert_eq!(owner.effects.pop(), Some(Effect::Refuse(id(2))));
     owner.attach(4, Mode::Attach).unwrap();
-    owner.subscriptions().detach(&name(), None);
+    owner.detach(None);
     assert_eq!(
         (owner.effects.pop(), owner.timers.next_deadline()),
         (Some(Effect::Retry(id(4))), None)
@@ -179,11 +185,11 @@ fn a_subscription_expires_only_after_a_whole_span_without_a_holder() {
     let mut owner = Owner::new();
     owner.config.retention.default_expiry = Some(Duration::from_secs(10));
     owner.hold(1);
-    owner.subscriptions().detach(&name(), None);
+    owner.detach(None);
     owner.advance_to(9 * SECOND);
     owner.hold(2);
     owner.advance_to(50 * SECOND);
-    owner.subscriptions().detach(&name(), None);
+    owner.detach(None);
     owner.advance_to(60 * SECOND - 1);
     assert!(owner.exists());
     owner.log.is_full = true;
@@ -198,7 +204,7 @@ fn holders_get_a_moment_to_come_back_after_an_outage() {
     let mut owner = Owner::new();
     owner.config.retention.default_expiry = Some(Duration::from_secs(1));
     owner.hold(1);
-    owner.subscriptions().detach(&name(), Some(EndReason::ShuttingDown));
+    owner.detach(Some(EndReason::ShuttingDown));
     (owner.totals, owner.timers, owner.now) = (Totals::new(2), Timers::default(), 20 * SECOND);
     owner.subscriptions().load();
     owner.advance_to(29 * SECOND);

@@ -6,6 +6,7 @@ mod subjects;
 mod subscriptions;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use std::{collections::BTreeMap, fmt};
 
@@ -44,6 +45,14 @@ pub enum Rule {
     WrongValues,
     /// A presence has ended up unlike who holds, has been published twice, or has ended without its will.
     WrongPresence,
+    /// A message of a shared subscription is neither done nor dead, or a worker got another in its place.
+    WorkLost,
+    /// A message was leased again after an ack of it had been confirmed.
+    WorkRepeated,
+    /// A message was started before an earlier one of its subject had ended, or under a lower fence.
+    WorkOverlapped,
+    /// A harmless message is dead, or a dead letter is not the message that it was.
+    WronglyDead,
 }
 
 /// One breach of a rule.
@@ -99,6 +108,7 @@ pub(super) fn check(history: &[Entry]) -> Vec<Violation> {
     log::check(&mut case);
     subscriptions::check(&mut case);
     subjects::check(&mut case);
+    work::check(&mut case);
     progress::check(&mut case);
     case.violations.sort_by_key(|violation| violation.rule);
     case.violations

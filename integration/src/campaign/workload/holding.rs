@@ -1,4 +1,4 @@
-//! Subscribers: one that stays, rivals that take over from each other, and an administrator.
+//! Subscribers: one that stays, rivals that take over from each other, standbys, and an administrator.
 
 use std::{
     sync::{
@@ -18,6 +18,7 @@ use super::{Dice, Event, Holder, PATIENCE, Role, SECOND, Stage};
 
 const STEADY: &str = "steady";
 const CONTESTED: &str = "contested";
+const IN_LINE: &str = "in line";
 
 /// Holds its subscription throughout, in the mode that resumes by itself.
 pub(super) async fn stay(stage: Arc<Stage>, mut dice: Dice) {
@@ -44,6 +45,27 @@ pub(super) async fn contend(stage: Arc<Stage>, mut dice: Dice) {
         }
     }
     hold_to_the_end(&stage, CONTESTED, mode, &reached, &mut dice).await;
+}
+
+/// Two standbys that come and go, and so keep succeeding each other.
+pub(super) async fn stand_by(stage: Arc<Stage>, mut dice: Dice) {
+    let reached = AtomicU64::new(0);
+    let come_and_go = async |mut dice: Dice| loop {
+        if let Some(tenure) =
+            Tenure::begin(&stage, IN_LINE, Mode::Standby, SECOND, dice.fork()).await
+        {
+            let _ = timeout(dice.span(16 * SECOND), tenure.run(&reached)).await;
+        }
+        dice.pause(SECOND).await;
+    };
+    stage
+        .healed
+        .run_until_cancelled(futures_util::future::join(
+            come_and_go(dice.fork()),
+            come_and_go(dice.fork()),
+        ))
+        .await;
+    hold_to_the_end(&stage, IN_LINE, Mode::Standby, &reached, &mut dice).await;
 }
 
 /// Looks into either subscription now and then.
@@ -112,7 +134,9 @@ impl<'a> Tenure<'a> {
             return None;
         };
         let number = subscription.fence();
-        stage.record(Event::Attached(holder, number, subscription.start_id()));
+        if !subscription.is_standby() {
+            stage.record(Event::Attached(holder, number, subscription.start_id()));
+        }
         Some(Self { stage, holder, is_admin, subscription, recorded: (number, 0), dice })
     }
 
@@ -152,7 +176,7 @@ impl<'a> Tenure<'a> {
         }
     }
 
-    /// A resume shows only in its first delivery.
+    /// A resume or a promotion shows only in its first delivery.
     fn receive(&mut self, delivery: &Delivery) {
         if delivery.fence() != self.recorded.0 {
             self.recorded = (delivery.fence(), 0);

@@ -4,6 +4,7 @@ mod holding;
 mod producing;
 mod reading;
 mod subjects;
+mod working;
 
 use std::{
     sync::{
@@ -13,7 +14,8 @@ use std::{
     time::Duration,
 };
 
-use owlpost::{Builder, Delivery, MessageId};
+use futures_util::{FutureExt, future::join};
+use owlpost::{Builder, Client, Delivery, Error, ErrorKind, MessageId};
 use tokio::{
     task::JoinSet,
     time::{Instant, timeout},
@@ -38,6 +40,10 @@ pub(super) fn twin_of(topic: &str) -> String {
     format!("{topic}, with subjects")
 }
 
+pub(super) fn queue_of(topic: &str) -> String {
+    format!("{topic}, with workers")
+}
+
 /// What a topic's clients share.
 struct Stage {
     clients: Clients,
@@ -58,6 +64,26 @@ impl Stage {
         let (deadline, heartbeat) =
             (dice.pick(&[1, 5, 30]) * SECOND, dice.pick(&[1, 8]) * SECOND / 4);
         (self.clients)().deadline(deadline).heartbeat(heartbeat)
+    }
+
+    /// Tries until it works. A cluster that the operator has not upgraded by the end of the faults is upgraded then.
+    async fn insist<T, F>(&self, dice: &mut Dice, call: impl Fn(Client) -> F) -> T
+    where
+        F: IntoFuture<Output = Result<T, Error>>,
+    {
+        loop {
+            let client = self.client(dice).build().expect("a valid address");
+            match call(client.clone()).await {
+                Ok(answer) => return answer,
+                Err(error)
+                    if error.kind() == ErrorKind::Unsupported && self.healed.is_cancelled() =>
+                {
+                    drop(client.admin().upgrade().await)
+                }
+                Err(_) => {}
+            }
+            tokio::time::sleep(SECOND / 4).await;
+        }
     }
 
     fn new_holder(&self) -> Holder {
@@ -89,7 +115,7 @@ pub(super) struct Workload {
     /// Each returns its last receipt.
     producers: JoinSet<MessageId>,
     followers: JoinSet<()>,
-    subjects: AbortOnDropHandle<()>,
+    twins: AbortOnDropHandle<()>,
 }
 
 impl Workload {
@@ -110,14 +136,22 @@ impl Workload {
         followers.spawn(holding::stay(stage.clone(), dice.fork()));
         followers.spawn(holding::contend(stage.clone(), dice.fork()));
         followers.spawn(holding::inspect(stage.clone(), dice.fork()));
-        let subjects =
-            AbortOnDropHandle::new(tokio::spawn(subjects::run(stage.clone(), pace, dice.fork())));
-        Self { stage, producers, followers, subjects }
+        followers.spawn(holding::stand_by(stage.clone(), dice.fork()));
+        let twins = join(
+            subjects::run(stage.clone(), pace, dice.fork()),
+            working::run(stage.clone(), pace, dice.fork()),
+        );
+        Self {
+            stage,
+            producers,
+            followers,
+            twins: AbortOnDropHandle::new(tokio::spawn(twins.map(drop))),
+        }
     }
 
     /// Call it once the faults are over. It lets every client catch up, and reads the log once more.
     pub(super) async fn finish(self) -> Vec<Entry> {
-        let Self { stage, producers, followers, subjects } = self;
+        let Self { stage, producers, followers, twins } = self;
         stage.record(Event::Healed);
         stage.healed.cancel();
         // The checker finds out from the history what a timeout has cut short.
@@ -126,14 +160,11 @@ impl Workload {
         stage.end.get_or_init(|| receipts.into_iter().fold(end, MessageId::max));
         let _ = timeout(PATIENCE, followers.join_all()).await;
         let _ = timeout(PATIENCE, reading::follow(stage.clone(), Role::Auditor)).await;
-        if timeout(2 * PATIENCE, subjects)
-            .await
-            .map(|ended| ended.expect("no client panics"))
-            .is_err()
+        if timeout(2 * PATIENCE, twins).await.map(|ended| ended.expect("no client panics")).is_err()
         {
             stage.record(Event::Broke(
                 stage.new_holder(),
-                "the clients with subjects have not finished".into(),
+                "the clients of a twin have not finished".into(),
             ));
         }
         stage.history.take()

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::{Stream, StreamExt, future::join_all};
 use owlpost::{
-    Break, Client, Delivery, Error, ErrorKind, Filter, Message, Mode, Start, Subscription,
-    SubscriptionBuilder, admin::Retention,
+    Break, Client, Delivery, Filter, Message, Mode, Start, Subscription, SubscriptionBuilder,
+    admin::Retention,
 };
 use tokio::time::{sleep, timeout};
 
@@ -24,7 +24,7 @@ struct Twin {
 pub(super) async fn run(stage: Arc<Stage>, pace: Duration, mut dice: Dice) {
     let twin = &Twin { topic: twin_of(&stage.topic), stage };
     for (filter, _) in SUBSCRIPTIONS {
-        drop(twin.insist(&mut dice, |client| twin.subscribe(&client, filter)).await);
+        drop(twin.stage.insist(&mut dice, |client| twin.subscribe(&client, filter)).await);
     }
     let holders = SUBSCRIPTIONS.map(|(filter, kind)| twin.hold(filter, kind, dice.fork()));
     let members = [0, 1, 2].map(|member| twin.come_and_go(member, dice.fork()));
@@ -66,27 +66,6 @@ pub(super) async fn run(stage: Arc<Stage>, pace: Duration, mut dice: Dice) {
 }
 
 impl Twin {
-    /// Tries until it works. A cluster that the operator has not upgraded by the end of the faults is upgraded then.
-    async fn insist<T, F>(&self, dice: &mut Dice, call: impl Fn(Client) -> F) -> T
-    where
-        F: IntoFuture<Output = Result<T, Error>>,
-    {
-        loop {
-            let client = self.stage.client(dice).build().expect("a valid address");
-            match call(client.clone()).await {
-                Ok(answer) => return answer,
-                Err(error)
-                    if error.kind() == ErrorKind::Unsupported
-                        && self.stage.healed.is_cancelled() =>
-                {
-                    drop(client.admin().upgrade().await)
-                }
-                Err(_) => {}
-            }
-            sleep(SECOND / 4).await;
-        }
-    }
-
     fn subscribe(&self, client: &Client, filter: &str) -> SubscriptionBuilder {
         client.subscribe(&self.topic, filter).filter(filter).mode(Mode::CreateOrAttachOrKill)
     }
@@ -113,10 +92,11 @@ impl Twin {
     async fn trim(&self, mut dice: Dice) {
         loop {
             dice.pause(16 * SECOND).await;
-            self.insist(&mut dice, async |client| {
-                client.admin().set_retention(&self.topic, Retention::new(None, Some(0))).await
-            })
-            .await;
+            self.stage
+                .insist(&mut dice, async |client| {
+                    client.admin().set_retention(&self.topic, Retention::new(None, Some(0))).await
+                })
+                .await;
         }
     }
 
@@ -137,6 +117,7 @@ impl Twin {
     ) -> bool {
         let buffer = dice.pick(&[1, 1 << 20]);
         let subscription = self
+            .stage
             .insist(dice, |client| {
                 self.subscribe(&client, filter).buffer_bytes(buffer).tell_caught_up()
             })
@@ -153,6 +134,7 @@ impl Twin {
             } else {
                 let start = dice.pick(&[Start::Earliest, Start::Latest, Start::Last(3)]);
                 let reader = self
+                    .stage
                     .insist(&mut dice, |client| {
                         client.read(&self.topic).filter(filter).start(start)
                     })
@@ -167,6 +149,7 @@ impl Twin {
     async fn read_values(&self, filter: &str, stops_at_mark: bool, dice: &mut Dice) {
         let buffer = dice.pick(&[1, 1 << 20]);
         let reader = self
+            .stage
             .insist(dice, |client| {
                 client.read(&self.topic).filter(filter).start(Start::Current).buffer_bytes(buffer)
             })
@@ -228,7 +211,7 @@ impl Twin {
                 let subscribe = client.subscribe(&self.topic, &name).filter("nothing").mode(mode);
                 subscribe.presence(&name, "here").will(will.clone()).grace(SECOND)
             };
-            let mut subscription = self.insist(&mut dice, subscribe).await;
+            let mut subscription = self.stage.insist(&mut dice, subscribe).await;
             if is_last {
                 return Some(subscription);
             }
@@ -250,6 +233,7 @@ impl Twin {
                 for subject in (0..3).map(|member| format!("who/{member}")) {
                     let (topic, name) = (&self.topic, &subject);
                     let value = self
+                        .stage
                         .insist(dice, |client| async move { client.get(topic, name).await })
                         .await;
                     shown.extend(value.map(|_| subject));

@@ -11,7 +11,7 @@ use axum::{
     routing::{delete, get, post, put},
 };
 use owlpost::{
-    Error,
+    Error, MessageId,
     admin::{Page, Retention},
 };
 use owlpost_server::http::Refusal;
@@ -42,6 +42,9 @@ pub(super) fn routes() -> Router<Web> {
         .route("/v1/admin/topics/{topic}/subscriptions", get(subscriptions))
         .route("/v1/admin/topics/{topic}/subscriptions/{id}", delete(messages::unsubscribe))
         .route("/v1/admin/topics/{topic}/subscriptions/{id}/seek", post(seek))
+        .route("/v1/admin/topics/{topic}/subscriptions/{id}/dead", get(dead_letters))
+        .route("/v1/admin/topics/{topic}/subscriptions/{id}/redrive", post(redrive))
+        .route("/v1/admin/topics/{topic}/subscriptions/{id}/discard", post(discard))
         .route("/v1/admin/takeovers", get(takeovers))
         .route("/v1/admin/procedures", get(procedures::list))
         .route("/v1/admin/procedures/{id}", get(procedures::one))
@@ -143,4 +146,44 @@ async fn seek(
         parse_seek(&text, SystemTime::now()).map_err(|why| invalid(format!("`to`: {why}")))?;
     let (topic, subscriber) = names.subscription()?;
     Ok(Json(rows::seek(&caller.admin().seek(topic, subscriber, target).await?, target)))
+}
+
+async fn dead_letters(caller: Caller, names: Segments<(String, String)>, query: Query) -> Answer {
+    let ((topic, subscriber), after) = (names.subscription()?, query.parse("after")?.unwrap_or(0));
+    listing(
+        "dead_letters",
+        &caller.admin().dead_letters(topic, subscriber, after).await?,
+        rows::dead_letter,
+    )
+}
+
+/// Without a message, the call is about all of them.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DeadLetterBody {
+    // A script's `null` must not stand for all.
+    #[serde(default, deserialize_with = "present")]
+    message: Option<MessageId>,
+}
+
+fn present<'de, D: serde::Deserializer<'de>>(given: D) -> Result<Option<MessageId>, D::Error> {
+    MessageId::deserialize(given).map(Some)
+}
+
+async fn redrive(
+    caller: Caller,
+    names: Segments<(String, String)>,
+    JsonBody(body): JsonBody<DeadLetterBody>,
+) -> Answer {
+    let (topic, subscriber) = names.subscription()?;
+    Ok(Json(json!({ "redriven": caller.admin().redrive(topic, subscriber, body.message).await? })))
+}
+
+async fn discard(
+    caller: Caller,
+    names: Segments<(String, String)>,
+    JsonBody(body): JsonBody<DeadLetterBody>,
+) -> Answer {
+    let (topic, subscriber) = names.subscription()?;
+    Ok(Json(json!({ "discarded": caller.admin().discard(topic, subscriber, body.message).await? })))
 }

@@ -4,9 +4,14 @@ use std::time::{Duration, SystemTime};
 
 use owlpost::{
     Mode,
-    admin::{HubInfo, ProcedureInfo, Retention, Seek, SubscriptionInfo, TakeoverInfo, TopicInfo},
+    admin::{
+        DeadLetter, HubInfo, ProcedureInfo, QueueInfo, Retention, Seek, SubscriptionInfo,
+        TakeoverInfo, TopicInfo,
+    },
 };
 use serde_json::{Value, json};
+
+use crate::Envelope;
 
 pub fn hub(info: &HubInfo) -> Value {
     json!({
@@ -55,7 +60,29 @@ pub fn subscription(info: &SubscriptionInfo) -> Value {
         "filters": info.filters,
         "filter_count": info.filter_count,
         "presence": info.presence,
+        "standbys": info.standbys,
+        "queue": info.queue.as_ref().map(queue),
     })
+}
+
+fn queue(info: &QueueInfo) -> Value {
+    json!({
+        "workers": info.workers,
+        "leases": info.leases,
+        "retries": info.retries,
+        "dead": info.dead,
+        "max_attempts": info.max_attempts,
+        "backoff_seconds": seconds(info.backoff),
+        "hold": info.holds,
+        "oldest": info.oldest,
+    })
+}
+
+pub fn dead_letter(letter: &DeadLetter) -> Value {
+    let mut row = json!(Envelope::new(letter.id, letter.time, letter.message.clone()));
+    (row["died"], row["attempts"], row["reason"]) =
+        (json!(time(letter.died)), json!(letter.attempts), json!(letter.reason));
+    row
 }
 
 /// The subscription after a seek `to`, with how that was read and what it has skipped.

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use owlpost::{
-    Error, Filter, Message, MessageId, Preferences, Start, SubscriberId, Token, Topic,
+    Error, Message, MessageId, Preferences, SubscriberId, Token, Topic,
     relay::{IdempotencyKey, Operation, Publish},
 };
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use crate::{
     gateway::{PageParams, SubscribeParams},
     web::{
-        input::{self, invalid, parse, seconds},
+        input::{self, Filters, invalid, json_start as start, parse, span},
         messages, new_message,
+        work::{PullFields, SettleFields, WorkFields},
     },
 };
 
@@ -26,11 +27,12 @@ pub(super) enum Command {
     Publish(Publish),
     Batch(Publish),
     Subscribe(Box<SubscribeParams>),
-    /// Ends the subscribe that had the same reference.
+    Pull(Box<SubscribeParams>),
+    /// Ends the subscribe or the pull that had the same reference.
     Detach,
     History(PageParams),
     Get(Topic, String),
-    /// An ack or an unsubscribe.
+    /// An ack, a settle or an unsubscribe.
     Call(Operation),
     Token(Token),
     Ping,
@@ -46,6 +48,8 @@ enum Typed {
         idempotency_key: Option<String>,
     },
     Subscribe(Box<SubscribeFields>),
+    Pull(AboutSubscription),
+    Settle(AboutSubscription),
     Detach {},
     History {
         topic: String,
@@ -76,6 +80,22 @@ enum Typed {
     Ping {},
 }
 
+/// A command whose other fields are the body of an HTTP route.
+#[derive(Deserialize)]
+struct AboutSubscription {
+    topic: String,
+    subscription: String,
+    #[serde(flatten)]
+    body: Map<String, Value>,
+}
+
+impl AboutSubscription {
+    fn read<T: DeserializeOwned>(self) -> Result<(Topic, SubscriberId, T), Error> {
+        let body = serde_json::from_value(self.body.into()).map_err(unfit)?;
+        Ok((Topic::new(self.topic)?, SubscriberId::new(self.subscription)?, body))
+    }
+}
+
 #[derive(Deserialize)]
 struct PublishFields {
     topic: String,
@@ -104,18 +124,16 @@ struct SubscribeFields {
     presence: Option<Value>,
     will: Option<Value>,
     grace_seconds: Option<f64>,
+    #[serde(flatten)]
+    work: WorkFields,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "`filters` must be text, or a list of texts")]
-enum Filters {
-    One(String),
-    Many(Vec<String>),
+fn unfit(cause: serde_json::Error) -> Error {
+    invalid(format!("the message is not a command: {cause}"))
 }
 
 /// The reference is returned even if the rest is wrong, so that the error can name it.
 pub(super) fn read(json: &[u8]) -> (Reference, Result<Command, Error>) {
-    let unfit = |cause| invalid(format!("the message is not a command: {cause}"));
     let mut fields: Map<String, Value> = match serde_json::from_slice(json) {
         Ok(fields) => fields,
         Err(cause) => return (Reference::default(), Err(unfit(cause))),
@@ -148,12 +166,20 @@ fn check(typed: Typed) -> Result<Command, Error> {
             Command::Batch(messages::batch_of(Topic::new(topic)?, messages, key(idempotency_key)?)?)
         }
         Typed::Subscribe(fields) => Command::Subscribe(Box::new(subscribe(*fields)?)),
+        Typed::Pull(command) => {
+            let (topic, subscriber, fields) = command.read::<PullFields>()?;
+            Command::Pull(Box::new(fields.into_params(topic, subscriber)?))
+        }
+        Typed::Settle(command) => {
+            let (topic, subscriber, fields) = command.read::<SettleFields>()?;
+            Command::Call(Operation::Settle(fields.into_settle(topic, subscriber)?))
+        }
         Typed::Detach {} => Command::Detach,
         Typed::History { topic, from, last, limit, filters, current_until } => {
             Command::History(PageParams::new(
                 Topic::new(topic)?,
                 start(from, last)?,
-                read_filters(filters)?,
+                Filters::read(filters)?,
                 limit,
                 current_until,
             )?)
@@ -174,7 +200,6 @@ fn check(typed: Typed) -> Result<Command, Error> {
 }
 
 fn subscribe(fields: SubscribeFields) -> Result<SubscribeParams, Error> {
-    let span = |name, number: Option<f64>| number.map(|number| seconds(name, number)).transpose();
     let message = |given: Option<Value>, from_text: fn(&str) -> Result<Message, Error>| {
         given
             .map(|given| given.as_str().map_or_else(|| new_message::from_json(&given), from_text))
@@ -195,8 +220,9 @@ fn subscribe(fields: SubscribeFields) -> Result<SubscribeParams, Error> {
             .transpose()?,
         label: fields.label.unwrap_or_default(),
         preferences,
-        filters: read_filters(fields.filters)?,
+        filters: Filters::read(fields.filters)?,
         tell_caught_up: fields.caught_up,
+        work: fields.work.into_work()?,
         presence: input::presence(
             message(fields.presence, new_message::presence)?,
             message(fields.will, new_message::will)?,
@@ -204,23 +230,4 @@ fn subscribe(fields: SubscribeFields) -> Result<SubscribeParams, Error> {
         ),
     };
     params.check().map(|()| params)
-}
-
-fn start(from: Option<Value>, last: Option<u32>) -> Result<Option<Start>, Error> {
-    input::start(
-        from.map(|from| from.as_str().map_or_else(|| from.to_string(), Into::into)).as_deref(),
-        last,
-    )
-}
-
-fn read_filters(filters: Option<Filters>) -> Result<Vec<Filter>, Error> {
-    match filters {
-        None => Ok(Vec::new()),
-        Some(Filters::One(filter)) => Ok(vec![Filter::new(filter)?]),
-        // A list that a script has built and left empty must not select everything.
-        Some(Filters::Many(filters)) if filters.is_empty() => {
-            Err(invalid("`filters` is empty; leave it out for every message"))
-        }
-        Some(Filters::Many(filters)) => filters.into_iter().map(Filter::new).collect(),
-    }
 }

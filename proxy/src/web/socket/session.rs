@@ -8,7 +8,7 @@ use futures_util::{
 };
 use owlpost::{
     EndReason, Error, ErrorKind, Request, SubscriberId, Topic,
-    relay::{Ack, Operation, Publish, Published, Unsubscribe},
+    relay::{Ack, Operation, Publish, Published, Settle, Unsubscribe},
 };
 use owlpost_server::http::Peer;
 use serde_json::{Value, json};
@@ -22,7 +22,7 @@ use crate::{
     gateway::{Caller, Failure, Order, OrderedPublisher, REQUEST_DEADLINE, SubscribeParams},
     web::{
         event::{Addressed, Event},
-        event_stream, history, messages, queue,
+        event_stream, history, messages, queue, work,
     },
 };
 
@@ -33,7 +33,10 @@ const MAX_PENDING: usize = 1024;
 fn weight(command: &Result<Command, Error>) -> u32 {
     match command {
         Ok(Command::History(_) | Command::Get(..)) => MAX_PENDING as u32 / 4,
-        Ok(Command::Subscribe(params)) => {
+        Ok(Command::Call(Operation::Settle(settle))) => {
+            (1 + settle.verdicts.len() as u32 / 32).min(MAX_PENDING as u32)
+        }
+        Ok(Command::Subscribe(params) | Command::Pull(params)) => {
             1 + params.filters.len() as u32 / 8 + 8 * u32::from(params.presence.is_some())
         }
         _ => 1,
@@ -115,6 +118,7 @@ impl Session {
             Ok(Command::Subscribe(params)) => {
                 self.subscribe(reference.clone(), *params, &mut permit).map(|()| None)
             }
+            Ok(Command::Pull(params)) => self.pull(reference.clone(), *params).map(|()| None),
             Ok(Command::Detach) => self.detach(&reference).map(|()| None),
             Ok(Command::Call(operation)) => self.call(operation).await.map(Some),
             Ok(Command::Token(token)) => self.caller.set_token(token).map(|()| Some(now(done()))),
@@ -155,17 +159,31 @@ impl Session {
             Operation::Ack(Ack { topic, subscriber, .. }) => {
                 self.order.join((topic.clone(), subscriber.clone()), Some(0))
             }
+            // Each lease has a fence of its own, so neither do settles.
+            Operation::Settle(Settle { topic, subscriber, .. }) => {
+                self.order.join((topic.clone(), subscriber.clone()), Some(0))
+            }
             Operation::Unsubscribe(Unsubscribe { topic, subscriber, .. }) => {
                 self.order.join((topic.clone(), subscriber.clone()), None)
             }
             _ => return Err(Error::new(ErrorKind::Unsupported, "a socket has no such command")),
+        };
+        let settled = if let Operation::Settle(settle) = &operation {
+            Some(work::answer_to(settle))
+        } else {
+            None
         };
         let (gateway, request) =
             (self.caller.gateway.clone(), Request::new(operation).with_token(pass.token()));
         Ok(Box::pin(async move {
             let result = place.in_turn(lazy(|_| gateway.send(request))).await.await;
             pass.finish(&result);
-            result.map(|_| done())
+            result.and_then(|response| {
+                settled.map_or_else(
+                    || Ok(done()),
+                    |answer| Ok(Event::new("settled", answer(response)?)),
+                )
+            })
         }))
     }
 
@@ -186,17 +204,15 @@ impl Session {
         }))
     }
 
-    /// Unless it fails, it takes `permit`, and keeps that until the subscribe has been answered.
-    fn subscribe(
+    /// Makes room for one more subscribe or pull, and returns what completes when that is to stop.
+    fn add_stream(
         &mut self,
-        reference: Reference,
-        params: SubscribeParams,
-        permit: &mut Option<OwnedSemaphorePermit>,
-    ) -> Result<(), Error> {
-        if self.stops.get(&reference).is_some_and(|stop| !stop.is_closed()) {
+        reference: &Reference,
+    ) -> Result<impl Future<Output = Option<EndReason>> + use<>, Error> {
+        if self.stops.get(reference).is_some_and(|stop| !stop.is_closed()) {
             return Err(Error::new(
                 ErrorKind::Invalid,
-                "another subscribe on this socket has this `ref`",
+                "another subscribe or pull on this socket has this `ref`",
             ));
         }
         let limit = self.caller.gateway.config.server.max_attachments_per_connection;
@@ -209,6 +225,42 @@ impl Session {
         }
         let (stop, stopped) = oneshot::channel();
         self.stops.insert(reference.clone(), stop);
+        Ok(stopped.map(|stop| stop.unwrap_or(Some(EndReason::Disconnected))))
+    }
+
+    /// It may wait for long, so it counts as a stream, and not against the commands that await their answers.
+    fn pull(&mut self, reference: Reference, params: SubscribeParams) -> Result<(), Error> {
+        let (stop, caller, queue, peer) = (
+            self.add_stream(&reference)?,
+            self.caller.clone(),
+            self.queue.clone(),
+            self.peer.clone(),
+        );
+        self.streams.spawn(Box::pin(async move {
+            let mut hold = caller.gateway.server.hold(peer.address(), peer.connection().clone());
+            let event = work::pull_json(caller, params, stop)
+                .await
+                .map_or_else(Event::error, |data| Event { name: "pulled", id: None, data });
+            if let Some(place) = queue.try_reserve() {
+                queue.put(place, event.to(reference.clone()));
+            } else {
+                hold.set(event.data.len());
+                queue.send(event.to(reference.clone())).await;
+            }
+            reference
+        }));
+        Ok(())
+    }
+
+    /// Unless it fails, it takes `permit`, and keeps that until the subscribe has been answered.
+    fn subscribe(
+        &mut self,
+        reference: Reference,
+        params: SubscribeParams,
+        permit: &mut Option<OwnedSemaphorePermit>,
+    ) -> Result<(), Error> {
+        // A failure drops this, so the reference is free again by the time that the client hears.
+        let stop = self.add_stream(&reference)?;
         let (caller, queue, tag) = (self.caller.clone(), self.queue.clone(), reference.clone());
         let subscription =
             params.subscriber.clone().map(|subscriber| (params.topic.clone(), subscriber));
@@ -220,8 +272,7 @@ impl Session {
             if let Some(place) = &mut place {
                 place.in_turn(async {}).await;
             }
-            // A failure drops this, so the reference is free again by the time that the client hears.
-            let stop = stopped.map(|stop| stop.unwrap_or(Some(EndReason::Disconnected)));
+
             let opened =
                 event_stream::open(caller, peer, params, queue.clone(), tag.clone(), stop).await;
             drop(place);

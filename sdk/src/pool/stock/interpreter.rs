@@ -154,6 +154,7 @@ impl Interpreter {
             }
             Operation::Read(_) => Err(lacks("readers")),
             Operation::Ack(_) => Err(lacks("confirmed acks")),
+            Operation::Settle(_) => Err(lacks("shared subscriptions")),
             _ => Err(lacks("admin calls")),
         }?;
         self.awaited.insert(txn_id, awaited);
@@ -237,6 +238,10 @@ fn check_publish(publish: &Publish) -> Result<(), Error> {
 fn check_attach(attach: &Attach) -> Result<(), Error> {
     if attach.mode == Mode::Admin {
         Err(lacks("admin mode"))
+    } else if attach.mode == Mode::Standby {
+        Err(lacks("standbys"))
+    } else if attach.mode == Mode::Shared {
+        Err(lacks("shared subscriptions"))
     } else if !attach.filters.is_empty() {
         Err(lacks("filters"))
     } else if attach.presence.is_some() {

@@ -37,7 +37,7 @@ impl<'a> Value<'a> {
     pub(crate) fn from_stored(bytes: &'a [u8]) -> Option<Self> {
         let (id, rest) = bytes.split_first_chunk()?;
         let (time, rest) = rest.split_first_chunk()?;
-        let record = Record::first(rest).filter(|record| record.subject.is_some())?;
+        let record = Record::first(rest)?;
         Some(Self { id: u64::from_be_bytes(*id), time_micros: u64::from_be_bytes(*time), record })
     }
 }

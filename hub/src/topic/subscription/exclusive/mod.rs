@@ -2,12 +2,12 @@
 
 pub(super) mod presence;
 mod rules;
+pub(super) mod standby;
 
 use std::{sync::Arc, time::Duration};
 
 use owlpost_protocol::{
-    Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, MessageId, Mode, Position,
-    SubscriberId,
+    Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, Mode, Position, SubscriberId,
 };
 use rules::Occupancy;
 
@@ -17,7 +17,6 @@ use super::{
 };
 use crate::topic::{
     attachment::{AttachmentId, DeliveryPlan},
-    selection::Selection,
     state::{Change, Subscription},
     timers::Timer,
 };
@@ -26,9 +25,9 @@ use crate::topic::{
 /// that has been noticed. Its attach waits this long for the old one to end before it is refused.
 const STOCK_GRACE: Duration = Duration::from_millis(200);
 
-type Context<'a> = context::Context<'a, Live>;
+type Context<'a> = context::Context<'a, super::Live>;
 
-/// What this owner knows of a subscription beyond its record. Most of a million are free, so both
+/// What this owner knows of a subscription beyond its record. Most of a million are free, so its
 /// parts are boxed.
 #[derive(Debug, Default)]
 pub(crate) struct Live {
@@ -37,6 +36,11 @@ pub(crate) struct Live {
     waiter: Option<Box<(AttachmentId, u64)>>,
     /// When its presence has to be looked at.
     presence_due: Option<u64>,
+    line: Option<Box<standby::Line>>,
+}
+
+fn live<'a>(cx: &'a mut Context<'_>, subscriber: &SubscriberId) -> Option<&'a mut Live> {
+    Some(&mut cx.log.live_mut(subscriber)?.exclusive)
 }
 
 impl Live {
@@ -64,16 +68,27 @@ pub(super) fn attach(
     id: AttachmentId,
     attach: &Attach,
 ) -> Result<Attaching, Error> {
-    let subscriber = &attach.subscriber;
-    let entry = cx.log.state().subscriptions().get(subscriber);
+    if attach.mode == Mode::Standby {
+        return standby::attach(cx, id, attach).map(Attaching::Granted);
+    }
+    let entry = cx.log.state().subscriptions().get(&attach.subscriber);
     let existing = entry.map(|entry| &entry.record);
-    let occupancy = entry.map_or(Occupancy::Free, |entry| entry.live.occupancy());
-    let displacement = match rules::judge_attach(existing, occupancy, cx.epoch(), attach) {
-        Ok(displacement) => displacement,
-        Err(refusal) => return wait_or_refuse(cx, id, attach, refusal),
-    };
+    let occupancy = entry.map_or(Occupancy::Free, |entry| entry.live.exclusive.occupancy());
+    match rules::judge_attach(existing, occupancy, cx.epoch(), attach) {
+        Ok(displacement) => admit(cx, id, attach, displacement).map(Attaching::Granted),
+        Err(refusal) => wait_or_refuse(cx, id, attach, refusal),
+    }
+}
 
-    let (number, is_new) = (cx.next_number(), existing.is_none());
+/// Makes an attach that has been judged the holder's. The attachment that it displaces is told `displacement`.
+fn admit(
+    cx: &mut Context<'_>,
+    id: AttachmentId,
+    attach: &Attach,
+    displacement: Option<EndReason>,
+) -> Result<Grant, Error> {
+    let subscriber = &attach.subscriber;
+    let (number, is_new) = (cx.next_number(), cx.record(subscriber).is_none());
     let next_record = |cx: &Context<'_>| {
         let mut record = match cx.record(subscriber) {
             Some(existing) => existing.attached(attach, number, cx.last_id)?,
@@ -109,16 +124,9 @@ pub(super) fn attach(
     }
     cx.take_number();
 
-    let attachment = Attachment {
-        id,
-        number,
-        mode: attach.mode,
-        label: attach.label.clone(),
-        peer: attach.peer,
-    };
-    let live = cx.log.live_mut(subscriber);
+    let attachment = Attachment::new(id, number, attach);
     if let Some(former) =
-        live.and_then(|live| live.attachment.replace(Box::new(attachment.clone())))
+        live(cx, subscriber).and_then(|live| live.attachment.replace(Box::new(attachment.clone())))
     {
         if displacement == Some(EndReason::Killed) {
             let (from, to) = ((*former).clone(), attachment.clone());
@@ -135,7 +143,7 @@ pub(super) fn attach(
     cx.effects.push(Effect::Began(subscriber.clone(), attachment, reason));
     presence::arrive(cx, subscriber, is_new_arrival);
     cx.ask_for_count(subscriber);
-    Ok(Attaching::Granted(grant))
+    Ok(grant)
 }
 
 fn grant(
@@ -173,6 +181,7 @@ fn grant(
         window: record.preferences.window,
         bound: cx.config.retention.bound(record),
         takes_empty: attach.empty_deliveries,
+        is_passive: false,
     };
     Grant { answer, plan, creation: record.creation.number, is_logged }
 }
@@ -185,7 +194,7 @@ fn wait_or_refuse(
 ) -> Result<Attaching, Error> {
     let may_be_own_past = attach.ticket.is_none() && refusal.kind() == ErrorKind::Busy;
     let until = cx.after(STOCK_GRACE);
-    match cx.log.live_mut(&attach.subscriber) {
+    match live(cx, &attach.subscriber) {
         Some(Live { waiter: waiter @ None, .. }) if may_be_own_past => {
             *waiter = Some(Box::new((id, until)));
             cx.timers.reset(|| Timer::Grace(attach.subscriber.clone()), None, Some(until));
@@ -201,21 +210,40 @@ pub(super) fn end_wait(
     subscriber: &SubscriberId,
     effect: fn(AttachmentId) -> Effect,
 ) {
-    if let Some(waiter) = cx.log.live_mut(subscriber).and_then(|live| live.waiter.take()) {
+    if let Some(waiter) = live(cx, subscriber).and_then(|live| live.waiter.take()) {
         let (id, until) = *waiter;
         cx.timers.reset(|| Timer::Grace(subscriber.clone()), Some(until), None);
         cx.effects.push(effect(id));
     }
 }
 
+/// Notes the end of the holder's attachment, or of a standby's.
+pub(super) fn detach(
+    cx: &mut Context<'_>,
+    subscriber: &SubscriberId,
+    id: AttachmentId,
+    reason: Option<EndReason>,
+) {
+    match live(cx, subscriber).and_then(|live| live.attachment()).is_some_and(|held| held.id == id)
+    {
+        true => release(cx, subscriber, reason),
+        false => standby::leave(cx, subscriber, |standby| standby.id == id, reason),
+    }
+}
+
 /// Ends the subscription's attachment, if it has one.
-pub(super) fn release(cx: &mut Context<'_>, subscriber: &SubscriberId, reason: Option<EndReason>) {
-    if let Some(attachment) = cx.log.live_mut(subscriber).and_then(|live| live.attachment.take()) {
+fn release(cx: &mut Context<'_>, subscriber: &SubscriberId, reason: Option<EndReason>) {
+    if let Some(attachment) = live(cx, subscriber).and_then(|live| live.attachment.take()) {
         // An administrator's leaving says nothing of the holder, which may be about to resume.
         let has_closed = reason.is_none() && attachment.mode != Mode::Admin;
         cx.effects.push(Effect::Ended(subscriber.clone(), *attachment, reason));
         presence::leave(cx, subscriber, has_closed);
         cx.mark_idle(subscriber);
+        standby::handle_release(
+            cx,
+            subscriber,
+            has_closed || reason == Some(EndReason::Disconnected),
+        );
         end_wait(cx, subscriber, Effect::Retry);
     }
 }
@@ -235,35 +263,17 @@ pub(super) fn ack(
         ));
     }
     if entry.record.judge_ack(position, cx.last_id)? {
-        cx.effects.extend(entry.live.attachment().map(|held| Effect::Acked(held.id, position.id)));
+        cx.effects.extend(
+            entry.live.exclusive.attachment().map(|held| Effect::Acked(held.id, position.id)),
+        );
         cx.commit_lazily(subscriber, Change::Cursor(subscriber.clone(), position.id));
     }
     Ok(())
 }
 
-/// Makes `next_id` the next message of `record`'s subscription.
-pub(super) fn seek(
-    cx: &mut Context<'_>,
-    subscriber: &SubscriberId,
-    record: Subscription,
-    next_id: MessageId,
-) -> Result<(), Error> {
-    // No attachment so far has this number, so none of their acks can undo the seek.
-    let acks_from = cx.next_number();
-    let mut moved = Subscription {
-        cursor: next_id - 1,
-        acks_from,
-        sought_at: Some(acks_from),
-        current_until: 0,
-        ..record
-    };
-    if let Some(filtered) = moved.filtered.take() {
-        moved.select(Selection::new(&filtered.selection.filters), cx.end_id());
-    }
-    cx.commit(subscriber, Change::Subscription(subscriber.clone(), moved))?;
-    cx.ask_for_count(subscriber);
+/// The cursor has been moved, so the holder has to start again.
+pub(super) fn reposition(cx: &mut Context<'_>, subscriber: &SubscriberId) {
     release(cx, subscriber, Some(EndReason::Repositioned));
-    Ok(())
 }
 
 /// It is unconditional unless it names an attachment.
@@ -274,11 +284,18 @@ pub(super) fn unsubscribe(
 ) -> Result<(), Error> {
     let entry = cx.log.state().subscriptions().get(subscriber);
     let entry = entry.ok_or_else(|| context::missing_subscription(subscriber))?;
-    entry.record.judge_unsubscribe(entry.live.occupancy(), number)?;
-    let (attachment, waiter) =
-        (entry.live.attachment().cloned(), entry.live.waiter.as_deref().copied());
+    entry.record.judge_unsubscribe(entry.live.exclusive.occupancy(), number)?;
+    let (attachment, waiter) = (
+        entry.live.exclusive.attachment().cloned(),
+        entry.live.exclusive.waiter.as_deref().copied(),
+    );
     presence::depart(cx, subscriber, true)?;
-    cx.commit(subscriber, Change::Unsubscribed(subscriber.clone()))?;
+    let line = live(cx, subscriber).and_then(|live| live.line.take());
+    if let Err(error) = cx.commit(subscriber, Change::Unsubscribed(subscriber.clone())) {
+        live(cx, subscriber).into_iter().zip(line).for_each(|(live, line)| live.line = Some(line));
+        return Err(error);
+    }
+    line.into_iter().for_each(|line| line.end(cx, subscriber));
     cx.effects.extend(
         attachment.map(|held| Effect::Ended(subscriber.clone(), held, Some(EndReason::Deleted))),
     );

@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use owlpost_protocol::{Attach, Error, Message, Presence, Records, RecordsBuilder, SubscriberId};
 
-use super::Context;
+use super::{Context, live};
 use crate::topic::{
     ingest,
     state::{Change, Subscription},
@@ -24,7 +24,7 @@ fn stored(cx: &Context<'_>, subscriber: &SubscriberId) -> Option<Arc<Presence>> 
 
 fn set_timer(cx: &mut Context<'_>, subscriber: &SubscriberId, after: Option<Duration>) {
     let due = after.map(|span| cx.after(span));
-    let Some(live) = cx.log.live_mut(subscriber) else { return };
+    let Some(live) = live(cx, subscriber) else { return };
     let former = std::mem::replace(&mut live.presence_due, due);
     cx.totals.presence_timers =
         cx.totals.presence_timers + usize::from(due.is_some()) - usize::from(former.is_some());
@@ -70,7 +70,7 @@ pub(super) fn leave(cx: &mut Context<'_>, subscriber: &SubscriberId, has_closed:
 
 pub(crate) fn handle_timer(cx: &mut Context<'_>, subscriber: &SubscriberId) {
     set_timer(cx, subscriber, None);
-    match cx.log.live_mut(subscriber).is_some_and(|live| live.attachment.is_some()) {
+    match live(cx, subscriber).is_some_and(|live| live.attachment.is_some()) {
         true => arrive(cx, subscriber, true),
         false => leave(cx, subscriber, true),
     }

@@ -64,8 +64,21 @@ fn check_ticket(
             return Err(Error::new(ErrorKind::Killed, "a newer holder has attached since"));
         }
     }
+    check_fresh(subscription, epoch, attach)
+}
+
+/// Refuses an attach that was sent before the latest attachment was made.
+pub(super) fn check_fresh(
+    subscription: Option<&Subscription>,
+    epoch: u64,
+    attach: &Attach,
+) -> Result<(), Error> {
     let current = current_number(subscription, epoch);
-    if ticket.latest == current { Ok(()) } else { Err(Error::stale_ticket(current)) }
+    if attach.ticket.is_none_or(|ticket| ticket.latest == current) {
+        Ok(())
+    } else {
+        Err(Error::stale_ticket(current))
+    }
 }
 
 /// No attachment of the subscription has had a higher number, while `epoch`'s owner is the newest.
@@ -76,7 +89,7 @@ pub(super) fn current_number(subscription: Option<&Subscription>, epoch: u64) ->
 
 impl Subscription {
     /// A subscription that `attach` is about to attach to, as attachment `number`.
-    pub(super) fn new(attach: &Attach, number: AttachmentNumber, cursor: MessageId) -> Self {
+    pub(crate) fn new(attach: &Attach, number: AttachmentNumber, cursor: MessageId) -> Self {
         let creation = Holder { id: attach.holder, number };
         let preferences = Preferences::default();
         Self {
@@ -91,6 +104,7 @@ impl Subscription {
             current_until: 0,
             filtered: None,
             presence: None,
+            queue: None,
         }
     }
 
@@ -106,6 +120,7 @@ impl Subscription {
             idle_since_micros: None,
             filtered: self.filtered.clone(),
             presence: self.presence.clone(),
+            queue: None,
             ..*self
         };
         // A carried ack that no longer counts is no reason to refuse the attach.
