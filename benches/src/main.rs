@@ -10,6 +10,7 @@ mod peers;
 mod plot;
 mod report;
 mod samples;
+mod shards;
 mod slices;
 mod suites;
 mod targets;
@@ -35,6 +36,9 @@ struct Args {
     /// Measure failover instead, this many times of each kind, on a local cluster
     #[arg(long, value_name = "ROUNDS", value_parser = clap::value_parser!(u32).range(1..=100))]
     failover: Option<u32>,
+    /// Measure a local cluster with this many topics instead
+    #[arg(long, value_name = "COUNT", conflicts_with = "failover", value_parser = clap::value_parser!(u32).range(10_000..=1_000_000))]
+    topics: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -64,6 +68,9 @@ fn main() -> Result<ExitCode> {
 async fn run(args: Args) -> Result<()> {
     if let Some(rounds) = args.failover {
         return failover::run(&lab::owlpost()?, rounds).await;
+    }
+    if let Some(topics) = args.topics {
+        return shards::run(&Lab::prepare(&args.dir, false)?, topics as usize, args.rounds).await;
     }
     let is_alone = |suite: &Suite| matches!(suite, Suite::Scale | Suite::Subscriptions);
     let needs_peers = args.suites.is_empty() || !args.suites.iter().all(is_alone);

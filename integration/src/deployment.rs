@@ -2,15 +2,25 @@
 
 use std::{sync::Arc, time::Duration};
 
-use owlpost::Client;
-use owlpost_hub::store::{Metadata, cluster::ClusterStore};
+use owlpost::{Client, Topic};
+use owlpost_hub::store::{Metadata, cluster::ClusterStore, shard_of};
 
 use crate::{LocalCluster, Owlpost, Server, eventually, soon};
 
-/// Which of `hubs` the topic's ownership record names, in whatever phase.
-pub async fn recorded_owner(metadata: &dyn Metadata, topic: &str, hubs: &[&str]) -> Option<usize> {
-    let key = format!("owners/{topic}");
-    let record = eventually(async || metadata.get(&key).await.ok()).await?.value;
+/// Which of `hubs` the topic's ownership record names, in whatever phase. If it has none, its shard's is taken.
+pub async fn recorded_owner(
+    metadata: &dyn Metadata,
+    topic: &str,
+    shards: u32,
+    hubs: &[&str],
+) -> Option<usize> {
+    let get = async |key: String| eventually(async || metadata.get(&key).await.ok()).await;
+    let mut unit = Topic::or_shard(topic).expect("a valid name");
+    if get(format!("owners/{unit}")).await.is_none() && get(format!("logs/{unit}")).await.is_none()
+    {
+        unit = Topic::of_shard(shard_of(&unit, shards)?);
+    }
+    let record = get(format!("owners/{unit}")).await?.value;
     let is_named = |hub: &&str| record.windows(hub.len()).any(|bytes| bytes == hub.as_bytes());
     Some(hubs.iter().position(is_named).expect("the record names one of the hubs"))
 }
@@ -52,6 +62,11 @@ impl Deployment {
         })
     }
 
+    /// How many shards a cluster has by default.
+    pub fn shards(&self) -> u32 {
+        self.storage.patient_config().shards
+    }
+
     /// A session of the test's own with the hubs' metadata.
     pub fn metadata(&self) -> Arc<dyn Metadata> {
         self.observer.metadata()
@@ -60,6 +75,6 @@ impl Deployment {
     /// The hub that the topic's record names, in whatever phase.
     pub async fn owner(&self, topic: &str) -> Option<usize> {
         let hubs: Vec<_> = self.hubs.iter().map(Server::address).collect();
-        recorded_owner(&*self.metadata(), topic, &hubs).await
+        recorded_owner(&*self.metadata(), topic, self.shards(), &hubs).await
     }
 }

@@ -109,6 +109,22 @@ impl LogStore for Faulty<dyn LogStore> {
         self.inner.delete(topic, epoch).await
     }
 
+    async fn begin_copy(
+        &self,
+        topic: &Topic,
+        epoch: u64,
+        start: u64,
+    ) -> Result<Arc<dyn Log>, StoreError> {
+        Ok(Arc::new(Faulty {
+            faults: self.faults.clone(),
+            inner: self.inner.begin_copy(topic, epoch, start).await?,
+        }))
+    }
+
+    async fn end_copy(&self, topic: &Topic, epoch: u64, keeps: bool) -> Result<(), StoreError> {
+        self.inner.end_copy(topic, epoch, keeps).await
+    }
+
     async fn reclaim(&self) -> Result<(), StoreError> {
         self.inner.reclaim().await
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use owlpost_hub::store::{
-    Entry, Log, LogStore, MAX_ENTRY_BYTES, Metadata, StoreError, Urgency,
+    Entry, Log, LogStore, MAX_ENTRY_BYTES, Metadata, Shard, StoreError, Urgency,
     cluster::{ClusterConfig, ClusterStore, logs_on},
     embedded::{EmbeddedStore, MemoryDisk, OsDisk, StoreConfig},
 };
@@ -192,6 +192,11 @@ async fn in_memory() -> EmbeddedStore {
     EmbeddedStore::open(Arc::new(MemoryDisk::default()), StoreConfig::default()).await.unwrap()
 }
 
+async fn shard_on(logs: Arc<dyn LogStore>) -> Arc<dyn LogStore> {
+    let header = logs.header().await.unwrap();
+    Arc::new(Shard::open(logs, header, 0, 1).await.unwrap())
+}
+
 async fn on_cluster(cluster: &LocalCluster, root: &str) -> [ClusterStore; 2] {
     let mut config = cluster.patient_config();
     config.root = format!("/contract/{root}");
@@ -229,6 +234,13 @@ macro_rules! contract {
                 let ledgers = Cluster::new(3, 1).client(config.ledgers.clone());
                 $rule(Seams { logs: logs_on(ledgers, store.metadata(), config), ..embedded(&store) }).await;
             }
+
+            #[tokio::test]
+            async fn in_a_shard() {
+                let (store, config) = (in_memory().await, ClusterConfig::new(""));
+                let ledgers = Cluster::new(3, 1).client(config.ledgers.clone());
+                $rule(Seams { logs: shard_on(logs_on(ledgers, store.metadata(), config)).await, ..embedded(&store) }).await;
+            }
         })*
 
         #[tokio::test]
@@ -239,6 +251,9 @@ macro_rules! contract {
                 let stores = on_cluster(&cluster, stringify!($rule)).await;
                 let sessions = stores.each_ref().map(ClusterStore::metadata);
                 soon($rule(Seams { logs: stores[0].logs(), sessions })).await;
+                let stores = on_cluster(&cluster, concat!("shard_", stringify!($rule))).await;
+                let sessions = stores.each_ref().map(ClusterStore::metadata);
+                soon($rule(Seams { logs: shard_on(stores[0].logs()).await, sessions })).await;
             )*
         }
     };

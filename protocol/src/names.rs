@@ -86,6 +86,28 @@ name! {
     Topic, "topic name"
 }
 
+/// No topic's name has a tab in it.
+const SHARD_PREFIX: &str = "\tshard ";
+
+/// A shard is owned and moved as a topic with a log of its own is, and so has a name of the same type.
+#[doc(hidden)]
+impl Topic {
+    pub fn of_shard(number: u32) -> Self {
+        Self(format!("{SHARD_PREFIX}{number}").into())
+    }
+
+    pub fn or_shard(name: impl AsRef<[u8]>) -> Result<Self, Error> {
+        let number = str::from_utf8(name.as_ref())
+            .ok()
+            .and_then(|name| name.strip_prefix(SHARD_PREFIX)?.parse().ok());
+        number.map_or_else(|| Self::new(name), |number| Ok(Self::of_shard(number)))
+    }
+
+    pub fn shard(&self) -> Option<u32> {
+        self.0.strip_prefix(SHARD_PREFIX)?.parse().ok()
+    }
+}
+
 name! {
     /// The name of a subscription within its topic.
     SubscriberId, "subscriber id"

@@ -67,6 +67,7 @@ struct Families {
     attachments: IntGaugeVec,
     buffered_bytes: IntGaugeVec,
     topics: IntGaugeVec,
+    shards: IntGaugeVec,
     backlog: IntGaugeVec,
     largest_backlog: IntGaugeVec,
     retained: IntGaugeVec,
@@ -119,6 +120,7 @@ impl Default for Families {
             attachments: gauge("attachments", "Attached subscriptions and readers."),
             buffered_bytes: gauge("buffered_bytes", "Memory held for slow clients."),
             topics: gauge("topics", "Loaded topics."),
+            shards: gauge("shards", "Shards that the hub owns."),
             backlog: gauge("backlog_messages", "Unacknowledged messages, over all subscriptions."),
             largest_backlog: gauge("largest_backlog_messages", "The largest backlog among them."),
             retained: gauge("retained_messages", "Current values of loaded topics."),
@@ -136,7 +138,7 @@ impl Metrics {
     /// The metrics in Prometheus's text format.
     pub fn render(&self) -> String {
         let surveys = self.0.surveys.lock();
-        [&self.0.topics, &self.0.backlog, &self.0.largest_backlog]
+        [&self.0.topics, &self.0.shards, &self.0.backlog, &self.0.largest_backlog]
             .into_iter()
             .for_each(IntGaugeVec::reset);
         surveys.iter().for_each(|survey| survey());
@@ -302,6 +304,11 @@ impl Meters {
         families.backlog.with_label_values(&[server]).add(sum as i64);
         let largest = families.largest_backlog.with_label_values(&[server]);
         largest.set(largest.get().max(most as i64));
+    }
+
+    /// In a [survey](Metrics::before_render): adds a hub's shards.
+    pub fn report_shards(&self, count: usize) {
+        self.0.families.shards.with_label_values(&[&self.0.server]).add(count as i64);
     }
 }
 

@@ -18,10 +18,10 @@ const TURNS: usize = 20;
 const TURN_MESSAGES: u32 = RATE / 4;
 
 /// A publisher, and a subscriber of its topic on another connection.
-pub(super) struct Probe<S, R>(S, R);
+pub(crate) struct Probe<S, R>(S, R);
 
 impl Probe<Publisher, Subscription> {
-    pub(super) async fn of_owlpost(address: &str, topic: &str) -> Result<Self> {
+    pub(crate) async fn of_owlpost(address: &str, topic: &str) -> Result<Self> {
         let receiver = owlpost::connect(address).await?.subscribe(topic, "s").await?;
         Self(owlpost::connect(address).await?.publisher(topic)?, receiver).warmed_up().await
     }

@@ -19,9 +19,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use owlpost::{Client, Mode, Publisher, Subscription};
 use owlpost_cli::load;
 
-const SMALL: usize = 128;
+pub(crate) const SMALL: usize = 128;
 
-fn names(prefix: &str, count: usize) -> Vec<String> {
+pub(crate) fn names(prefix: &str, count: usize) -> Vec<String> {
     (0..count).map(|index| format!("{prefix}{index}")).collect()
 }
 
@@ -29,7 +29,7 @@ async fn clients(address: &str, count: usize) -> Result<Vec<Client>> {
     Ok(stream::iter(0..count).then(|_| owlpost::connect(address)).try_collect().await?)
 }
 
-fn publishers(client: &Client, topics: &[String]) -> Result<Vec<Publisher>> {
+pub(crate) fn publishers(client: &Client, topics: &[String]) -> Result<Vec<Publisher>> {
     Ok(topics.iter().map(|topic| client.publisher(topic)).collect::<Result<_, _>>()?)
 }
 

@@ -83,7 +83,7 @@ async fn bulk_load<S: Sender, R: Receiver>(
 }
 
 /// Measures `probe` while `bulk` runs. That has a thread of its own, or the probe would wait in the generator.
-async fn beside(
+pub(crate) async fn beside(
     bulk: impl AsyncFnOnce() -> Result<()> + Send + 'static,
     probe: &mut Probe<impl Sender, impl Receiver>,
 ) -> Result<Histogram<u64>> {

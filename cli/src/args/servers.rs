@@ -82,11 +82,15 @@ pub(crate) struct HubArgs {
     #[arg(long, value_name = "TIME", default_value = "4s", value_parser = liveness)]
     pub(crate) liveness_timeout: Duration,
 
-    /// A topic starts a new ledger at this size
+    /// A log starts a new ledger at this size
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = ample_size)]
     pub(crate) ledger_size: u64,
 
-    /// A topic starts a new ledger at this age
+    /// How many shards a new or upgraded cluster gets, or 0 for a log for each topic. A cluster keeps its first number
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(..=16384))]
+    pub(crate) shards: u32,
+
+    /// A log starts a new ledger at this age
     #[arg(long, value_name = "TIME", default_value = "4h", value_parser = duration)]
     pub(crate) ledger_age: Duration,
 

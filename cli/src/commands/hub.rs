@@ -73,5 +73,6 @@ fn cluster_config(args: &HubArgs) -> Result<ClusterConfig> {
     config.liveness_timeout = args.liveness_timeout;
     config.max_ledger_bytes = args.ledger_size;
     config.max_ledger_age = args.ledger_age;
+    config.shards = args.shards;
     Ok(config)
 }

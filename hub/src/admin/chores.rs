@@ -1,8 +1,9 @@
-//! The executor's rounds of retention, for the topics that no hub has loaded and for the store. A loaded
-//! topic has a timer of its own.
+//! Rounds of retention for the topics that no hub has loaded, and for the store. A loaded topic has a timer of its own.
+//! Each hub sees to the topics of its shards, and the executor to the rest.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use owlpost_procedure::{Chore, Executor};
 use owlpost_protocol::{Error, Topic, admin::TopicRequest};
@@ -21,6 +22,9 @@ const SWEEP_INTERVALS: u32 = 5;
 /// How often space is looked for while the store is short of it.
 const URGENT_RECLAIM_INTERVAL: Duration = Duration::from_secs(5);
 
+/// A shard's summaries are in memory, so its rounds can be frequent. They also load what a crashed owner has left.
+const LONGEST_SHARD_INTERVAL: Duration = Duration::from_secs(30);
+
 const PARALLEL_TOPICS: usize = 8;
 
 pub(super) fn add(executor: &Executor, operator: &Arc<Operator>) -> [Chore; 2] {
@@ -33,6 +37,26 @@ pub(super) fn add(executor: &Executor, operator: &Arc<Operator>) -> [Chore; 2] {
     ]
 }
 
+/// It never returns.
+pub(super) async fn tidy_own_shards(operator: &Operator) {
+    let ownership = &operator.ownership;
+    loop {
+        tokio::time::sleep(
+            ownership.environment.config.retention.interval.min(LONGEST_SHARD_INTERVAL),
+        )
+        .await;
+        for shard in ownership.held_shards().collect::<Vec<_>>() {
+            let tidy = async |(topic, summary): (Topic, Bytes)| {
+                if !ownership.has_slot(&topic) {
+                    report(&topic, tidy_if_due(operator, &topic, &summary).await);
+                }
+                tokio::task::coop::consume_budget().await;
+            };
+            stream::iter(shard.topics()).for_each_concurrent(PARALLEL_TOPICS, tidy).await;
+        }
+    }
+}
+
 async fn tidy_unloaded_topics(operator: Arc<Operator>) {
     let ownership = &operator.ownership;
     let listed = tokio::try_join!(
@@ -42,15 +66,17 @@ async fn tidy_unloaded_topics(operator: Arc<Operator>) {
     let Ok((mut topics, owned)) = listed else { return };
     let owned: HashSet<_> = owned.into_iter().collect();
     topics.retain(|topic| !owned.contains(&owner_key(topic)));
-    let tidy = async |topic: Topic| report(&topic, tidy_if_due(&operator, &topic).await);
+    let tidy = async |topic: Topic| match ownership.logs.summary(&topic).await {
+        Ok(Some(summary)) => report(&topic, tidy_if_due(&operator, &topic, &summary).await),
+        result => report(&topic, result.map(drop).map_err(Into::into)),
+    };
     stream::iter(topics).for_each_concurrent(PARALLEL_TOPICS, tidy).await;
 }
 
-async fn tidy_if_due(operator: &Operator, topic: &Topic) -> Result<(), Error> {
+async fn tidy_if_due(operator: &Operator, topic: &Topic, summary: &[u8]) -> Result<(), Error> {
     let environment = &operator.ownership.environment;
-    let Some(summary) = operator.ownership.logs.summary(topic).await? else { return Ok(()) };
     // An owner that crashed has left no summary.
-    let summary = Summary::from_stored(&summary).ok();
+    let summary = Summary::from_stored(summary).ok();
     if summary.is_none_or(|summary| {
         summary.is_due(&environment.config.retention, environment.clock.now_micros())
     }) {

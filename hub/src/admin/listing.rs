@@ -1,8 +1,8 @@
 //! Lists hubs, topics and takeovers.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use owlpost_protocol::{
     Error, ErrorKind, Topic,
     admin::{AdminReply, HubInfo, Page, TopicInfo, TopicRequest},
@@ -47,16 +47,18 @@ pub(super) async fn hub(
         ownership.set_drained(is_drained).await?;
     }
     let is_executor = lease::holder(ownership).await?.as_ref() == Some(&ownership.me);
-    let names = ownership.topics().take(limit);
-    let mut reply: AdminReply = names.map(|topic| name_only(&topic)).collect();
-    reply.hubs.push(hub_info(
-        Member {
-            load: (ownership.loading() + ownership.count_owned()) as u64,
-            ..ownership.member()
-        },
-        is_executor,
-        store_level(ownership).await,
-    ));
+    let mut units: Vec<_> = ownership.weights().into_iter().collect();
+    let mut member =
+        Member { load: units.iter().map(|(_, weight)| weight).sum(), ..ownership.member() };
+    member.topics = member.topics.map(|topics| topics + ownership.loading() as u64);
+    units.sort_by_key(|(_, weight)| Reverse(*weight));
+    let row = |(unit, weight): &(Topic, u64)| {
+        let mut info = name_only(unit);
+        info.load = *weight;
+        info
+    };
+    let mut reply: AdminReply = units.iter().take(limit).map(row).collect();
+    reply.hubs.push(hub_info(member, is_executor, store_level(ownership).await));
     Ok(reply)
 }
 
@@ -74,28 +76,52 @@ async fn redirect_unless_here(ownership: &Ownership, address: &str) -> Result<()
 }
 
 pub(super) async fn topics(operator: &Operator, page: &Page) -> Result<AdminReply, Error> {
-    let deadline = Instant::now() + LISTING_TIME;
-    let mut after = page.after.clone();
-    loop {
-        let names =
-            operator.ownership.logs.topics(&page.prefix, &after, page.limit as usize).await?;
-        let Some(last) = names.last().map(Topic::to_string) else {
-            return Ok(AdminReply::default());
-        };
-        let rows = stream::iter(names)
-            .map(|topic| row(operator, topic, deadline))
+    let (deadline, mut rows) = (Instant::now() + LISTING_TIME, Vec::new());
+    let (shards, mut next) = (operator.ownership.read_header().await?.shards, page.clone());
+    // A short page means the end, so those topics are made up for that turn out to have been deleted.
+    while next.limit > 0 {
+        let found = find_topics(operator, shards, &next).await?;
+        let Some(last) = found.last() else { break };
+        next.after = last.name.clone();
+        let described = stream::iter(found)
+            .map(|found| row(operator, found, deadline))
             .buffered(PARALLEL_LOOKUPS);
-        let rows: AdminReply = rows.collect::<Vec<_>>().await.into_iter().flatten().collect();
-        // An empty page means the end, so one whose topics have all just been deleted is passed over.
-        if !rows.topics.is_empty() {
-            return Ok(rows);
-        }
-        after = last;
+        rows.extend(described.collect::<Vec<_>>().await.into_iter().flatten());
+        next.limit = page.limit - rows.len() as u32;
     }
+    Ok(rows.into_iter().collect())
 }
 
-async fn row(operator: &Operator, topic: Topic, deadline: Instant) -> Option<TopicInfo> {
-    let problem = match timeout_at(deadline, describe(operator, &topic)).await {
+/// The first topics of `page`, in order and with none left out. Some have only their names.
+async fn find_topics(
+    operator: &Operator,
+    shards: u32,
+    page: &Page,
+) -> Result<Vec<TopicInfo>, Error> {
+    // Names are spread evenly, so that a shard seldom has more than this of one page.
+    let mut part = page.clone();
+    part.limit = (2 * page.limit / shards.max(1) + 8).min(page.limit);
+    let ask = |number| operator.ask_shard(Topic::of_shard(number), part.clone());
+    let parts: Vec<_> =
+        stream::iter(0..shards).map(ask).buffered(PARALLEL_LOOKUPS).try_collect().await?;
+    // Asked after the shards, so that a topic which moves out of one meanwhile is not missed.
+    let with_own_logs =
+        operator.ownership.logs.topics(&page.prefix, &page.after, page.limit as usize).await?;
+    let end =
+        parts.iter().filter_map(|rows| Some(rows.get(part.limit as usize - 1)?.name.clone())).min();
+    let all = with_own_logs.iter().map(name_only).chain(parts.into_iter().flatten());
+    let by_name: BTreeMap<_, _> = all.map(|info| (info.name.clone(), info)).collect();
+    let complete =
+        by_name.into_values().take_while(|info| end.as_ref().is_none_or(|end| info.name <= *end));
+    Ok(complete.take(page.limit as usize).collect())
+}
+
+async fn row(operator: &Operator, found: TopicInfo, deadline: Instant) -> Option<TopicInfo> {
+    if found.generation > 0 {
+        return Some(found);
+    }
+    let topic = Topic::new(&found.name).ok()?;
+    let problem = match timeout_at(deadline, describe(operator, &topic, found.shard)).await {
         Ok(Ok(info)) => return Some(info),
         Ok(Err(error)) if error.kind() == ErrorKind::NotFound => return None,
         Ok(Err(error)) => format!("{:.300}", error.message()),
@@ -106,9 +132,13 @@ async fn row(operator: &Operator, topic: Topic, deadline: Instant) -> Option<Top
     Some(info)
 }
 
-async fn describe(operator: &Operator, topic: &Topic) -> Result<TopicInfo, Error> {
+async fn describe(
+    operator: &Operator,
+    topic: &Topic,
+    shard: Option<u32>,
+) -> Result<TopicInfo, Error> {
     let ownership = &operator.ownership;
-    match ownership.logs.summary(topic).await? {
+    match if shard.is_none() { ownership.logs.summary(topic).await? } else { None } {
         Some(summary) if !summary.is_empty() => {
             Summary::from_stored(&summary)?.to_info(topic, &ownership.environment.config.retention)
         }
@@ -133,7 +163,9 @@ fn hub_info(member: Member, is_executor: bool, store_level: Level) -> HubInfo {
     info.newest_level = Some(Level::from_stored(member.newest_level).0.into());
     info.store_level = Some(store_level.0.into());
     info.version = Some(member.version).filter(|version| !version.is_empty());
-    (info.address, info.topics, info.is_executor) = (member.hub.address, member.load, is_executor);
+    (info.address, info.topics, info.is_executor) =
+        (member.hub.address, member.topics.unwrap_or(member.load), is_executor);
+    (info.shards, info.load) = (member.shards, member.load);
     (info.is_drained, info.is_leaving, info.is_unfit, info.is_full) =
         (member.is_drained, member.is_leaving, member.is_unfit, member.is_full);
     info

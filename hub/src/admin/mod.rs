@@ -54,9 +54,9 @@ impl Admin {
         })
     }
 
-    /// Runs the procedures when it falls to this hub. It never returns.
+    /// Runs the procedures when it falls to this hub, and the chores of its own shards. It never returns.
     pub(crate) async fn attend(&self) {
-        lease::campaign(self).await;
+        tokio::join!(lease::campaign(self), chores::tidy_own_shards(&self.operator));
     }
 
     /// Leaves the procedures to another hub.

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use owlpost::Client;
 use owlpost_protocol::{
     Error, ErrorKind, Operation, Topic,
-    admin::{AdminReply, AdminRequest, TopicInfo, TopicRequest},
+    admin::{AdminReply, AdminRequest, HubInfo, Page, TopicInfo, TopicRequest},
 };
 use tokio::sync::Notify;
 
@@ -29,20 +29,33 @@ impl Operator {
         topic: &str,
         request: TopicRequest,
     ) -> Result<TopicInfo, Error> {
-        let mut reply = self.call(AdminRequest::Topic(Topic::new(topic)?, request)).await?;
+        let mut reply = self.call(AdminRequest::Topic(Topic::or_shard(topic)?, request)).await?;
         reply.topics.pop().ok_or_else(misfit)
     }
 
-    /// How many topics a hub has, and the names of up to `limit` of them.
+    /// A page of a shard's topics. Those that have to be asked themselves have no generation.
+    pub(super) async fn ask_shard(
+        &self,
+        shard: Topic,
+        page: Page,
+    ) -> Result<Vec<TopicInfo>, Error> {
+        if !self.ownership.is_known(&shard) && self.ownership.logs.summary(&shard).await?.is_none()
+        {
+            return Ok(Vec::new());
+        }
+        Ok(self.call(AdminRequest::Topic(shard, TopicRequest::Topics(page))).await?.topics)
+    }
+
+    /// How a hub is, and up to `limit` of its units, the heaviest first. Of those it knows the name and the load.
     pub(super) async fn ask_hub(
         &self,
         address: &str,
         drain: Option<bool>,
         limit: u32,
-    ) -> Result<(u64, Vec<String>), Error> {
-        let reply = self.call(AdminRequest::Hub { address: address.into(), drain, limit }).await?;
-        let count = reply.hubs.first().ok_or_else(misfit)?.topics;
-        Ok((count, reply.topics.into_iter().map(|topic| topic.name).collect()))
+    ) -> Result<(HubInfo, Vec<TopicInfo>), Error> {
+        let mut reply =
+            self.call(AdminRequest::Hub { address: address.into(), drain, limit }).await?;
+        Ok((reply.hubs.pop().ok_or_else(misfit)?, reply.topics))
     }
 
     /// Raises the store's level, and has the live hubs take note. One that does not answer soon notices by itself.

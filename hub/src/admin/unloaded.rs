@@ -44,12 +44,15 @@ impl Follower<'_> {
         let ownership = &self.operator.ownership;
         let watch = ownership.metadata.watch(OWNER_PREFIX).await?;
         let known = match is_first {
-            true => ownership.logs.topics("", "", usize::MAX).await?,
+            true => {
+                let shards = (0..ownership.read_header().await?.shards).map(Topic::of_shard);
+                shards.chain(ownership.logs.topics("", "", usize::MAX).await?).collect::<Vec<_>>()
+            }
             false => self.owned.lock().iter().cloned().collect(),
         };
         *is_first = false;
         let noticed = stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)))
-            .filter_map(async |key| Topic::new(key.strip_prefix(OWNER_PREFIX)?).ok());
+            .filter_map(async |key| Topic::or_shard(key.strip_prefix(OWNER_PREFIX)?).ok());
         let count = async |topic: Topic| {
             if self.count(&topic).await.is_err() {
                 self.owned.lock().insert(topic);
@@ -91,7 +94,7 @@ impl Follower<'_> {
                     set(backlog);
                 }
             }
-            // Its owner has crashed, so only its log can tell.
+            // Its owner has crashed, so only its log can tell. A shard never has a summary, and so always gets an owner.
             Some(_) if self.tried.lock().insert(topic.clone()) => {
                 self.operator.ask_owner(topic.as_str(), TopicRequest::Describe).await?;
             }

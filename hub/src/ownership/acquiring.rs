@@ -2,20 +2,22 @@
 
 use std::{sync::Arc, time::Duration};
 
-use owlpost_protocol::{Error, ErrorKind};
+use owlpost_protocol::{Error, ErrorKind, Topic};
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit},
     time::{Instant, sleep},
 };
 
 use super::{
-    Caller, Held, HubId, Phase,
+    Caller, Held, HeldShard, Owned, Ownership, Phase,
     callers::DAMAGED_GENERATION,
-    placement::{Decision, Intent},
+    held::Home,
+    placement::{self, Decision, Intent},
+    shards,
     topic_record::TopicRecord,
 };
 use crate::{
-    store::{StoreError, Version},
+    store::{Epochs, Log, LogStore, StoreError, Version, shard_of},
     topic::OwnedTopic,
 };
 
@@ -24,9 +26,19 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(2);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 
+/// What those who wait for a topic want of it.
+#[derive(Clone, Copy)]
+pub(super) struct Wish {
+    pub(super) intent: Intent,
+    pub(super) may_create: bool,
+    /// One of them has come because of its record.
+    pub(super) is_about_record: bool,
+}
+
 pub(super) enum Acquisition {
-    Owned(Arc<Held>),
-    Elsewhere(HubId),
+    Owned(Owned),
+    /// Mostly a redirect. No record has been left that needs freeing.
+    Refused(Error),
     /// The topic does not exist, and no caller wants it made.
     Missing,
     Unwanted,
@@ -38,13 +50,21 @@ pub(super) enum Acquisition {
 pub(super) async fn acquire(record: TopicRecord<'_>) -> (Result<Acquisition, Error>, usize) {
     let (TopicRecord { ownership, topic }, start) = (record, Instant::now());
     loop {
-        let (callers_seen, intent, may_create) = {
+        let (callers_seen, wish) = {
             let slots = ownership.slots.lock();
             let callers = slots.callers(topic);
             let intent = callers.iter().map(Caller::intent).max().unwrap_or(Intent::Review);
-            (callers.len(), intent, callers.iter().any(Caller::may_create))
+            let is_about_record = callers.iter().any(|caller| caller.intent() == Intent::Review);
+            (
+                callers.len(),
+                Wish {
+                    intent,
+                    may_create: callers.iter().any(Caller::may_create),
+                    is_about_record,
+                },
+            )
         };
-        match try_acquire(record, intent, may_create).await {
+        match try_either_way(record, wish).await {
             Ok(Some(acquisition)) => return (Ok(acquisition), callers_seen),
             Ok(None) => sleep(SHORTEST_PAUSE.max(start.elapsed() / 8)).await,
             Err(StoreError::Conflict) => {}
@@ -57,19 +77,50 @@ pub(super) async fn acquire(record: TopicRecord<'_>) -> (Result<Acquisition, Err
             }
         }
         if start.elapsed() >= PATIENCE {
-            return (
-                Err(Error::new(ErrorKind::Unavailable, "the topic is changing owner")),
-                callers_seen,
-            );
+            return (Err(changing_owner()), callers_seen);
         }
     }
 }
 
-/// Reads the record and acts on it. `None` says to look again shortly.
-async fn try_acquire(
+pub(super) fn changing_owner() -> Error {
+    Error::new(ErrorKind::Unavailable, "the topic is changing owner")
+}
+
+/// `but` says why no other hub can take the topic.
+pub(super) fn no_room(ownership: &Ownership, but: &str) -> Error {
+    let limit = ownership.environment.config.max_topics;
+    Error::new(
+        ErrorKind::LimitReached,
+        format!("the hub has reached its limit of {limit} topics, and {but}"),
+    )
+}
+
+/// Goes by the topic's shard if the cluster has shards, and otherwise by its record.
+async fn try_either_way(
     record: TopicRecord<'_>,
-    intent: Intent,
-    may_create: bool,
+    wish: Wish,
+) -> Result<Option<Acquisition>, StoreError> {
+    let TopicRecord { ownership, topic } = record;
+    if ownership.shard_count() == 0 {
+        // Without its logs a hub can still redirect, and could not make a topic anyway.
+        let _ = ownership.read_header().await;
+    }
+    match (topic.shard(), shard_of(topic, ownership.shard_count())) {
+        (Some(number), Some(_)) if number >= ownership.shard_count() => {
+            Ok(Some(Acquisition::Missing))
+        }
+        (Some(_), Some(_)) => try_acquire(record, Wish { may_create: true, ..wish }).await,
+        (None, Some(number)) => {
+            shards::try_acquire_topic(record, &Topic::of_shard(number), wish).await
+        }
+        (_, None) => try_acquire(record, wish).await,
+    }
+}
+
+/// Reads the record and acts on it. `None` says to look again shortly.
+pub(super) async fn try_acquire(
+    record: TopicRecord<'_>,
+    Wish { intent, may_create, .. }: Wish,
 ) -> Result<Option<Acquisition>, StoreError> {
     let TopicRecord { ownership, topic } = record;
     let (found, version) = ownership.record(topic).await?.unzip();
@@ -84,14 +135,13 @@ async fn try_acquire(
     {
         return Ok(Some(Acquisition::Missing));
     }
-    let decision = ownership.placement.lock().decide(found.as_ref(), &members, intent);
-    let withdraw_choice = |hub| ownership.placement.lock().withdraw(hub);
+    let weight = placement::expected_weight(topic, &members);
+    let decision = ownership.placement.lock().decide(found.as_ref(), &members, intent, weight);
+    let withdraw_choice = |hub| ownership.placement.lock().withdraw(hub, weight);
     Ok(Some(match decision {
         Decision::Take => {
             let room = ownership.room.clone().try_acquire_owned().ok();
-            // Deleting is how an operator makes room.
-            let is_deletion = |caller: &Caller| caller.deletion().is_some();
-            if room.is_none() && !ownership.slots.lock().callers(topic).iter().any(is_deletion) {
+            if room.is_none() && topic.shard().is_none() && !record.is_being_deleted() {
                 withdraw_choice(&ownership.me);
                 // Its last place may have gone since the decision, and another hub may have one.
                 let has_other = members
@@ -103,14 +153,20 @@ async fn try_acquire(
             if !matches!(taken, Ok(Some(_))) {
                 withdraw_choice(&ownership.me);
             }
-            taken?.map_or(Acquisition::Missing, Acquisition::Owned)
+            match taken? {
+                Some(owned) => Acquisition::Owned(owned),
+                None => {
+                    record.let_go(None).await;
+                    Acquisition::Missing
+                }
+            }
         }
         Decision::Assign(ref hub) => {
             let assigned = record.write(hub, Phase::Assigning, may_create, version).await;
             assigned.inspect_err(|_| withdraw_choice(hub))?;
-            Acquisition::Elsewhere(hub.clone())
+            Acquisition::Refused(hub.clone().redirect())
         }
-        Decision::Redirect(ref hub) => Acquisition::Elsewhere(hub.clone()),
+        Decision::Redirect(ref hub) => Acquisition::Refused(hub.clone().redirect()),
         Decision::Wait => return Ok(None),
         Decision::Free => {
             record.delete(version.unwrap_or_default()).await.map(|()| Acquisition::Unwanted)?
@@ -125,21 +181,69 @@ async fn take(
     version: Option<Version>,
     may_create: bool,
     room: Option<OwnedSemaphorePermit>,
-) -> Result<Option<Arc<Held>>, StoreError> {
+) -> Result<Option<Owned>, StoreError> {
     let TopicRecord { ownership, topic } = record;
     ownership.check_fitness()?;
     ownership.environment.clock.start(&*ownership.metadata).await?;
     let won = record.write(&ownership.me, Phase::Assigning, false, version).await?;
-    let _turn = ownership.loads.acquire().await;
+    // A shard does not queue behind topics: thousands of its own may be waiting for it.
+    let _turn = if topic.shard().is_none() { Some(ownership.loads.acquire().await) } else { None };
     ownership.check_fitness()?;
+
     // Versions only rise, so the write that wins the record gives a fit epoch.
-    let epochs = ownership.read_header().await?.epochs;
-    let epoch = epochs.of(won);
-    let load = async {
-        let log = match ownership.logs.open(topic, epoch).await {
+    let header = ownership.read_header().await?;
+    let epoch = header.epochs.of(won);
+    if let Some(number) = topic.shard() {
+        if number >= header.shards {
+            return Ok(None);
+        }
+        let store = match shards::open(ownership, header, number, epoch).await {
             Err(StoreError::Fenced) => return Err(explain_fence(record, won).await?),
-            log => log?,
+            store => store?,
         };
+        let version = record.write(&ownership.me, Phase::Owned, false, Some(won)).await?;
+        return Ok(Some(Owned::Shard(Arc::new(HeldShard::new(
+            topic.clone(),
+            store,
+            header,
+            epoch,
+            version,
+        )))));
+    }
+    // Once there are shards, only a move makes a log for one topic. This hub may just have learnt of them.
+    if header.shards > 0 && ownership.logs.summary(topic).await?.is_none() {
+        record.delete(won).await?;
+        return Err(StoreError::Conflict);
+    }
+    let log = match ownership.logs.open(topic, epoch).await {
+        Err(StoreError::Fenced) => return Err(explain_fence(record, won).await?),
+        log => log,
+    };
+    let Some(owned) = load(record, &*ownership.logs, log, epoch, header.epochs, may_create).await?
+    else {
+        return Ok(None);
+    };
+    let home = Home::OwnLog(record.write(&ownership.me, Phase::Owned, false, Some(won)).await?);
+    Ok(Some(Owned::Topic(Arc::new(Held {
+        topic: owned,
+        epoch,
+        home,
+        attention: Notify::new(),
+        _room: room,
+    }))))
+}
+
+/// Restores the topic from `log`, which is in `store`. If that shows no topic, it is deleted.
+pub(super) async fn load(
+    TopicRecord { ownership, topic }: TopicRecord<'_>,
+    store: &dyn LogStore,
+    log: Result<Arc<dyn Log>, StoreError>,
+    epoch: u64,
+    epochs: Epochs,
+    may_create: bool,
+) -> Result<Option<OwnedTopic>, StoreError> {
+    let load = async {
+        let log = log?;
         if !may_create && log.held()?.end == 0 {
             return Ok(None);
         }
@@ -157,13 +261,11 @@ async fn take(
         }
         loaded => loaded?,
     };
-    let Some(owned) = loaded else {
-        ownership.logs.delete(topic, epoch).await?;
-        // A new topic needs a new epoch, so the acquisition starts again.
-        return if may_create { Err(StoreError::Conflict) } else { Ok(None) };
-    };
-    let version = record.write(&ownership.me, Phase::Owned, false, Some(won)).await?;
-    Ok(Some(Arc::new(Held { topic: owned, epoch, version, doubt: Notify::new(), _room: room })))
+    if loaded.is_none() {
+        store.delete(topic, epoch).await?;
+    }
+    // A new topic needs a new epoch, so the acquisition starts again.
+    if loaded.is_none() && may_create { Err(StoreError::Conflict) } else { Ok(loaded) }
 }
 
 /// If nobody has won the record since the write `won`, the log's higher epoch is no newer owner's:

@@ -1,15 +1,15 @@
-//! The backlog gauges. Each hub reports its loaded topics, and the executor those that no hub has loaded,
-//! which is where a dead consumer's backlog ends up.
+//! The backlog gauges. Each hub reports its loaded topics and the others of its shards. The executor reports the topics
+//! with logs of their own that no hub has loaded. It is in unloaded topics that a dead consumer's backlog ends up.
 
 use std::collections::{BTreeMap, HashMap};
 
 use owlpost_protocol::Topic;
 use parking_lot::Mutex;
 
-use super::Ownership;
+use super::{Owned, Ownership};
 use crate::topic::Backlog;
 
-/// The unloaded topics that have a backlog, while this hub is the executor.
+/// The unloaded topics that have a backlog: a shard's, or the executor's.
 #[derive(Default)]
 pub(crate) struct UnloadedBacklogs(Mutex<Option<Tally>>);
 
@@ -66,10 +66,16 @@ impl UnloadedBacklogs {
 impl Ownership {
     /// Adds this hub's topics and backlogs to the metrics.
     pub(crate) fn report_topics(&self) {
-        let (mut count, mut backlog) = (0, Backlog::default());
-        for held in self.topics().filter_map(|topic| self.owned(&topic)) {
-            (count, backlog) = (count + 1, backlog.plus(held.backlog()));
+        let (mut count, mut shards, mut backlog) = (0, 0, Backlog::default());
+        for (_, owned) in self.held() {
+            match owned {
+                Owned::Topic(held) => (count, backlog) = (count + 1, backlog.plus(held.backlog())),
+                Owned::Shard(shard) => {
+                    (shards, backlog) = (shards + 1, backlog.plus(shard.unloaded_backlogs.sum()))
+                }
+            }
         }
+        self.environment.activity.meters.report_shards(shards);
         let Backlog { total, largest } = backlog.plus(self.unloaded_backlogs.sum());
         self.environment.activity.meters.report_topics(count, total, largest);
     }

@@ -1,13 +1,15 @@
 //! Those who wait for a topic, and what they want of it.
 
+use std::sync::Arc;
+
 use owlpost_protocol::{
     Error, ErrorKind, Operation, Reply,
     admin::{AdminRequest, TopicInfo, TopicRequest},
 };
 use owlpost_server::Call;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::{Held, placement::Intent};
+use super::{HeldShard, Owned, placement::Intent};
 use crate::topic::{missing_subscription, missing_topic};
 
 /// A topic too damaged to load can still be deleted, under this generation, which no epoch has.
@@ -24,6 +26,11 @@ pub(super) enum Caller {
     Record {
         _turn: OwnedSemaphorePermit,
     },
+    /// One of a shard's topics waits for the shard.
+    Topic {
+        intent: Intent,
+        answer: oneshot::Sender<Result<Arc<HeldShard>, Error>>,
+    },
 }
 
 impl Caller {
@@ -32,21 +39,38 @@ impl Caller {
             Self::Client(call) if call.should_claim => Intent::Claim,
             Self::Client(_) => Intent::Choose,
             Self::Record { .. } => Intent::Review,
+            Self::Topic { intent, .. } => *intent,
         }
     }
 
-    /// It gives the caller back if the topic has just been unloaded.
-    pub(super) fn serve(self, held: &Held) -> Option<Self> {
-        let Self::Client(call) = self else {
-            held.doubt.notify_one();
-            return None;
-        };
-        held.call(call).map(Self::Client)
+    /// It gives the caller back if the topic has just been unloaded from the hub at `address`.
+    pub(super) fn serve(self, owned: &Owned, address: &str) -> Option<Self> {
+        match (self, owned) {
+            (Self::Client(call), Owned::Shard(shard)) => return shard.call(call).map(Self::Client),
+            (Self::Client(call), Owned::Topic(held)) => {
+                return match held.residence() {
+                    Some(residence) => residence.call(held, address, call),
+                    None => held.call(call),
+                }
+                .map(Self::Client);
+            }
+            (Self::Topic { answer, .. }, Owned::Shard(shard)) => {
+                drop(answer.send(Ok(shard.clone())))
+            }
+            (Self::Record { .. }, Owned::Shard(shard)) => shard.doubt.notify_one(),
+            (_, Owned::Topic(held)) if held.residence().is_none() => held.attention.notify_one(),
+            (_, Owned::Topic(_)) => {}
+        }
+        None
     }
 
     pub(super) fn refuse(self, error: &Error) {
         let is_check_of_damage = error.kind() == ErrorKind::Damaged && self.is_deleting(None);
-        let Self::Client(call) = self else { return };
+        let call = match self {
+            Self::Client(call) => call,
+            Self::Topic { answer, .. } => return drop(answer.send(Err(error.clone()))),
+            Self::Record { .. } => return,
+        };
         if !is_check_of_damage {
             return call.responder.send(Err(error.clone()));
         }

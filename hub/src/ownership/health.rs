@@ -7,7 +7,7 @@ use owlpost_protocol::Error;
 use owlpost_server::http::Readiness;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Ownership;
+use super::{Owned, Ownership};
 use crate::{
     steady_clock::STORE_INTERVAL,
     store::{Level, record::Record},
@@ -31,7 +31,7 @@ impl Readiness for Ownership {
 
 /// Keeps the hub's announcement up to date, and logs outages of the store.
 pub(super) async fn report(ownership: &Ownership) {
-    let (mut load, mut announced) = (ownership.load.subscribe(), None);
+    let (mut units, mut announced) = (ownership.units.subscribe(), None);
     let (mut next_warning, mut has_warned) = (Instant::now() + FIRST_WARNING, false);
     loop {
         let member = ownership.member();
@@ -51,7 +51,7 @@ pub(super) async fn report(ownership: &Ownership) {
                 next_warning = Instant::now();
             }
         }
-        let _ = timeout(CHECK_INTERVAL, load.changed()).await;
+        let _ = timeout(CHECK_INTERVAL, units.changed()).await;
     }
 }
 
@@ -61,8 +61,13 @@ pub(super) async fn test_fences(ownership: &Ownership) {
     loop {
         sleep(FENCE_TEST_INTERVAL).await;
         if ownership.metadata.check().is_err() {
-            let owned = ownership.topics().filter_map(|topic| ownership.owned(&topic));
-            owned.for_each(|held| held.test_fence());
+            for (_, owned) in ownership.held() {
+                match owned {
+                    Owned::Shard(shard) => shard.test_fence(),
+                    Owned::Topic(held) if held.residence().is_none() => held.test_fence(),
+                    Owned::Topic(_) => {}
+                }
+            }
         }
     }
 }

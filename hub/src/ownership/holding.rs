@@ -3,26 +3,25 @@
 use std::{sync::Arc, time::Duration};
 
 use owlpost_protocol::EndReason;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::{Notify, SemaphorePermit},
+    time::{sleep, timeout},
+};
 
-use super::{Held, HubId, Member, Ownership, topic_record::TopicRecord};
-use crate::topic::{Backlog, Exit};
+use super::{Held, HubId, Member, Owned, Ownership, placement, topic_record::TopicRecord};
+use crate::{
+    store::Version,
+    topic::{Backlog, Exit},
+};
 
 /// At shutdown, the topics that are still waiting for their turn after this long all go at once.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(15);
 
-pub(super) async fn hold(record: TopicRecord<'_>, held: Arc<Held>) {
+pub(super) async fn hold(record: TopicRecord<'_>, held: &Arc<Held>, version: Version) {
     let TopicRecord { ownership, topic } = record;
     tracing::debug!(topic = topic.as_str(), hub = ownership.me.address, "acquired a topic");
-    ownership.load.send_modify(|load| *load += 1);
-    {
-        // Served under the lock, so that no later request of theirs can get in front.
-        let mut slots = ownership.slots.lock();
-        slots
-            .acquired(topic, held.clone())
-            .into_iter()
-            .for_each(|caller| drop(caller.serve(&held)));
-    }
+    ownership.units.send_modify(|units| *units += 1);
+    open_to_callers(record, Owned::Topic(held.clone()));
     ownership.unloaded_backlogs.set(topic, Backlog::default());
 
     // A token of its own, so that topics do not contend for one on every poll.
@@ -30,33 +29,51 @@ pub(super) async fn hold(record: TopicRecord<'_>, held: Arc<Held>) {
     let mut _turn = None;
     let shutdown = async {
         stopping.cancelled().await;
-        _turn = Box::pin(timeout(HANDOVER_PATIENCE, ownership.handovers.acquire())).await.ok();
+        _turn = Box::pin(turn_to_hand_over(ownership, 1)).await;
         // Meanwhile the topic is still served.
-        Box::pin(choose_successor(ownership, None)).await
+        Box::pin(choose_successor(record, None)).await
     };
     let (reason, successor) = tokio::select! {
-        biased;
-        successor = shutdown => (EndReason::ShuttingDown, successor),
-        exit = held.run() => match exit {
-            Exit::HandOver(to) => (EndReason::Moved, Box::pin(choose_successor(ownership, to)).await),
-            Exit::Deleted => (EndReason::Deleted, None),
-            Exit::Failed(error) => {
-                tracing::warn!(topic = topic.as_str(), %error, "releasing a topic whose log has failed");
-                (EndReason::Moved, None)
-            }
-        },
-        () = displaced(record, &held) => {
-            tracing::warn!(topic = topic.as_str(), "releasing a topic that another hub has taken");
+    biased;
+    successor = shutdown => (EndReason::ShuttingDown, successor),
+    exit = held.run() => match exit {
+        Exit::HandOver(to) => (EndReason::Moved, Box::pin(choose_successor(record, to)).await),
+        Exit::Deleted => (EndReason::Deleted, None),
+        Exit::Failed(error) => {
+            tracing::warn!(topic = topic.as_str(), %error, "releasing a topic whose log has failed");
             (EndReason::Moved, None)
         }
-        () = unloaded(record, &held) => {
-            tracing::debug!(topic = topic.as_str(), "unloading an idle topic");
-            (if held.is_tentative() { EndReason::Deleted } else { EndReason::Moved }, None)
-        }
-    };
+    },
+    () = displaced(record, &held.attention, version) => {
+        tracing::warn!(topic = topic.as_str(), "releasing a topic that another hub has taken");
+        (EndReason::Moved, None)
+    }
+    reason = unloaded(record, held) => (reason, None), };
     // Boxed, or every idle topic's task would keep the room that releasing takes.
-    Box::pin(release(record, &held, reason, successor)).await;
-    ownership.load.send_modify(|load| *load -= 1);
+    Box::pin(release(record, held, reason, successor)).await;
+    ownership.units.send_modify(|units| *units -= 1);
+}
+
+pub(super) fn open_to_callers(TopicRecord { ownership, topic }: TopicRecord<'_>, owned: Owned) {
+    // Served under the lock, so that no later request of theirs can get in front.
+    let mut slots = ownership.slots.lock();
+    slots
+        .acquired(topic, owned.clone())
+        .into_iter()
+        .for_each(|caller| drop(caller.serve(&owned, &ownership.me.address)));
+}
+
+pub(super) fn close_to_callers(TopicRecord { ownership, topic }: TopicRecord<'_>) {
+    if ownership.owned(topic).is_some() {
+        ownership.slots.lock().releasing(topic);
+    }
+}
+
+pub(super) async fn turn_to_hand_over(
+    ownership: &Ownership,
+    turns: u32,
+) -> Option<SemaphorePermit<'_>> {
+    timeout(HANDOVER_PATIENCE, ownership.handovers.acquire_many(turns)).await.ok()?.ok()
 }
 
 async fn release(
@@ -66,9 +83,7 @@ async fn release(
     successor: Option<HubId>,
 ) {
     let TopicRecord { ownership, topic } = record;
-    if ownership.owned(topic).is_some() {
-        ownership.slots.lock().releasing(topic);
-    }
+    close_to_callers(record);
     if reason != EndReason::Deleted {
         ownership.unloaded_backlogs.set(topic, held.backlog());
     }
@@ -81,34 +96,43 @@ async fn release(
 }
 
 /// Returns once the record is seen to have been changed by someone else.
-async fn displaced(record: TopicRecord<'_>, held: &Held) {
+pub(super) async fn displaced(record: TopicRecord<'_>, doubt: &Notify, version: Version) {
     loop {
-        held.doubt.notified().await;
-        if Box::pin(record.own_version()).await.is_ok_and(|found| found != Some(held.version)) {
+        doubt.notified().await;
+        if Box::pin(record.own_version()).await.is_ok_and(|found| found != Some(version)) {
             return;
         }
     }
 }
 
 /// Returns once the topic has been idle, and takes no more requests.
-async fn unloaded(TopicRecord { ownership, topic }: TopicRecord<'_>, held: &Held) {
+pub(super) async fn unloaded(
+    TopicRecord { ownership, topic }: TopicRecord<'_>,
+    held: &Held,
+) -> EndReason {
     loop {
         sleep(ownership.environment.config.idle_timeout).await;
         // Under this lock, so that a request which the topic gives back finds it being released.
         let mut slots = ownership.slots.lock();
         if held.unload_if_idle() {
             slots.releasing(topic);
-            return;
+            break;
         }
     }
+    tracing::debug!(topic = topic.as_str(), "unloading an idle topic");
+    if held.is_tentative() { EndReason::Deleted } else { EndReason::Moved }
 }
 
 /// The hub at `address`, or else the other one with the least load, if that takes topics.
-async fn choose_successor(ownership: &Ownership, address: Option<String>) -> Option<HubId> {
+pub(super) async fn choose_successor(
+    TopicRecord { ownership, topic }: TopicRecord<'_>,
+    address: Option<String>,
+) -> Option<HubId> {
     let mut members = ownership.members().await.ok()?;
+    let weight = placement::expected_weight(topic, &members);
     members.retain(|Member { hub, .. }| match &address {
         Some(address) => hub.address == *address,
         None => hub.address != ownership.me.address,
     });
-    ownership.placement.lock().choose(&members)
+    ownership.placement.lock().choose(&members, weight)
 }

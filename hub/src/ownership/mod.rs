@@ -7,32 +7,38 @@ mod acquiring;
 mod backlogs;
 mod callers;
 mod health;
+mod held;
 mod holding;
 mod placement;
 mod records;
 mod review;
+mod shards;
+mod sightings;
 mod slots;
 mod tenure;
 mod topic_record;
 
 use std::{
-    ops::Deref,
+    collections::BTreeMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use backlogs::UnloadedBacklogs;
 use callers::Caller;
+use held::{Held, Owned};
 use owlpost_protocol::Topic;
 use owlpost_server::Call;
 use parking_lot::Mutex;
 use placement::Placement;
 pub(crate) use records::{HubId, Member, OWNER_PREFIX, OwnerRecord, Phase, owner_key};
+use shards::HeldShard;
+use sightings::Sightings;
 use slots::{Routing, Slots};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
@@ -44,7 +50,7 @@ use crate::{
         Header, Level, LogStore, Metadata, StoreError, Version,
         record::{self, Record},
     },
-    topic::{Environment, OwnedTopic},
+    topic::Environment,
 };
 
 /// How many topics are loaded at once. In a burst of thousands, more would only make them all late.
@@ -56,26 +62,6 @@ const MAX_HANDOVERS: usize = 32;
 /// How many topics are looked up at once. Every request needs the same lock.
 const PAGE_TOPICS: usize = 256;
 
-/// A topic that is being served.
-pub(crate) struct Held {
-    topic: OwnedTopic,
-    epoch: u64,
-    /// The version of its record. Any other means that someone else may have had the topic since.
-    version: Version,
-    /// Its record may have changed.
-    doubt: Notify,
-    /// Its place under the hub's limit. One that is loaded to be deleted needs none.
-    _room: Option<OwnedSemaphorePermit>,
-}
-
-impl Deref for Held {
-    type Target = OwnedTopic;
-
-    fn deref(&self) -> &OwnedTopic {
-        &self.topic
-    }
-}
-
 pub(crate) struct Ownership {
     pub(crate) me: HubId,
     token_digest: Vec<u8>,
@@ -85,9 +71,16 @@ pub(crate) struct Ownership {
     pub(crate) unloaded_backlogs: UnloadedBacklogs,
     /// A permit for each topic that it can still take.
     room: Arc<Semaphore>,
-    slots: Mutex<Slots<Arc<Held>, Caller>>,
+    slots: Mutex<Slots<Owned, Caller>>,
     placement: Mutex<Placement>,
-    load: watch::Sender<u64>,
+    sightings: Sightings,
+    /// How many shards the cluster has, as last read. It changes once at most, from 0.
+    shard_count: AtomicU32,
+    /// How many *units* this hub holds: shards, and topics with a log of their own. They are what has a record.
+    units: watch::Sender<u64>,
+    /// How many of those are shards, and how many topics are loaded in them.
+    shards: AtomicU32,
+    residents: AtomicU64,
     is_drained: AtomicBool,
     loads: Semaphore,
     handovers: Semaphore,
@@ -117,7 +110,11 @@ impl Ownership {
             room: Arc::new(Semaphore::new(config.max_topics.min(Semaphore::MAX_PERMITS))),
             slots: Mutex::new(Slots::new()),
             environment: Arc::new(Environment::new(config, metadata)),
-            load: watch::Sender::new(0),
+            sightings: Sightings::default(),
+            shard_count: AtomicU32::new(0),
+            units: watch::Sender::new(0),
+            shards: AtomicU32::new(0),
+            residents: AtomicU64::new(0),
             is_drained: AtomicBool::new(false),
             loads: Semaphore::new(MAX_LOADS),
             handovers: Semaphore::new(MAX_HANDOVERS),
@@ -136,7 +133,23 @@ impl Ownership {
     }
 
     pub(crate) fn owned(&self, topic: &Topic) -> Option<Arc<Held>> {
-        self.slots.lock().owned(topic)
+        if let Owned::Topic(held) = self.slots.lock().owned(topic)? { Some(held) } else { None }
+    }
+
+    /// Whether it is here, or has been seen to have a record.
+    pub(crate) fn is_known(&self, unit: &Topic) -> bool {
+        self.has_slot(unit) || self.sightings.has(unit)
+    }
+
+    pub(crate) fn shard_count(&self) -> u32 {
+        self.shard_count.load(Relaxed)
+    }
+
+    pub(crate) fn held_shards(&self) -> impl Iterator<Item = Arc<HeldShard>> {
+        // Their names sort before all others.
+        self.held().map_while(
+            |(_, owned)| if let Owned::Shard(shard) = owned { Some(shard) } else { None },
+        )
     }
 
     /// Whether the topic is being acquired, served or released here.
@@ -144,19 +157,32 @@ impl Ownership {
         self.slots.lock().contains(topic)
     }
 
-    pub(crate) fn count_owned(&self) -> usize {
-        self.slots.lock().count_owned()
-    }
-
-    /// The topics that are being served, in order. They are looked up as they are asked for.
-    pub(crate) fn topics(&self) -> impl Iterator<Item = Topic> {
+    /// The shards and topics that are being served, in order. They are looked up as they are asked for.
+    fn held(&self) -> impl Iterator<Item = (Topic, Owned)> {
         let mut after = None;
         let next_page = move || {
             let page = self.slots.lock().owned_after(after.as_ref(), PAGE_TOPICS);
             after = Some(page.last()?.clone());
             Some(page)
         };
-        std::iter::from_fn(next_page).fuse().flatten()
+        let names = std::iter::from_fn(next_page).fuse().flatten();
+        names.filter_map(|name| Some((name.clone(), self.slots.lock().owned(&name)?)))
+    }
+
+    /// The units that are being served, each with what it adds to the hub's load.
+    pub(crate) fn weights(&self) -> BTreeMap<Topic, u64> {
+        let mut weights = BTreeMap::new();
+        for (name, owned) in self.held() {
+            let (unit, weight) = match &owned {
+                Owned::Shard(_) => (name, 1),
+                Owned::Topic(held) => (
+                    held.residence().map_or(name, |residence| residence.shard.name.clone()),
+                    held.weight(),
+                ),
+            };
+            *weights.entry(unit).or_default() += weight;
+        }
+        weights
     }
 
     /// How many topics are being loaded, and will then be served here.
@@ -173,7 +199,7 @@ impl Ownership {
     /// Tells the others how this hub is now.
     pub(crate) async fn announce(&self) -> Result<(), StoreError> {
         // So that the regular report, which may be under way with the old value, looks again.
-        self.load.send_modify(|_| {});
+        self.units.send_modify(|_| {});
         self.metadata.announce(self.member().to_stored()).await
     }
 
@@ -191,7 +217,7 @@ impl Ownership {
     pub(crate) async fn hand_over(&self) {
         self.stopping.cancel();
         let _ = self.announce().await;
-        let _ = self.load.subscribe().wait_for(|load| *load == 0).await;
+        let _ = self.units.subscribe().wait_for(|units| *units == 0).await;
     }
 
     /// It stays a member until now, or the others would fence it before its cursors are stored.
@@ -208,14 +234,17 @@ impl Ownership {
 
     /// Reads what holds for the whole store, and takes note of its level.
     pub(crate) async fn read_header(&self) -> Result<Header, StoreError> {
-        self.logs.header().await.inspect(|header| self.environment.level.raise(header.level))
+        self.logs.header().await.inspect(|header| {
+            self.environment.level.raise(header.level);
+            self.shard_count.fetch_max(header.shards, Relaxed);
+        })
     }
 
     fn route_caller(self: &Arc<Self>, topic: Topic, caller: Caller) {
         let routing = self.slots.lock().route(&topic, caller);
         match routing {
-            Routing::Serve(held, caller) => {
-                if let Some(late) = caller.serve(&held) {
+            Routing::Serve(owned, caller) => {
+                if let Some(late) = caller.serve(&owned, &self.me.address) {
                     self.route_caller(topic, late);
                 }
             }
@@ -239,9 +268,13 @@ impl Ownership {
 
     /// This hub as it is now.
     pub(crate) fn member(&self) -> Member {
+        let (shards, held) =
+            (self.shards.load(Relaxed), *self.units.borrow() + self.residents.load(Relaxed));
         Member {
             hub: self.me.clone(),
-            load: *self.load.borrow(),
+            load: held + self.environment.traffic.load(self.environment.clock.now_micros()),
+            topics: Some(held.saturating_sub(shards.into())),
+            shards,
             is_leaving: self.stopping.is_cancelled(),
             is_unfit: self.logs.check().is_err(),
             is_drained: self.is_drained.load(Relaxed),

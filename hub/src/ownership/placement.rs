@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use owlpost_protocol::Topic;
+
 use super::records::{HubId, Member, OwnerRecord, Phase};
 
 /// Why a hub looks into a topic's ownership. Of several reasons, the greatest counts.
@@ -32,7 +34,7 @@ pub(super) enum Decision {
 #[derive(Debug)]
 pub(super) struct Placement {
     me: HubId,
-    /// For each hub: its load when last seen, and the topics given to it that do not show there yet.
+    /// For each hub: its load when last seen, and the weight given to it that does not show there yet.
     /// Without them, a burst of new topics would all go to one hub.
     expected: HashMap<HubId, (u64, u64)>,
 }
@@ -48,6 +50,7 @@ impl Placement {
         record: Option<&OwnerRecord>,
         members: &[Member],
         intent: Intent,
+        weight: u64,
     ) -> Decision {
         let is_live = |hub: &HubId| members.iter().any(|member| member.hub == *hub);
         let can_take = members.iter().any(|member| member.hub == self.me && member.takes_topics());
@@ -62,7 +65,7 @@ impl Placement {
                 }
             }
             (Some(record), Intent::Review) if is_for_rescue(&self.me, &record.hub, members) => {
-                self.choose(members).map_or(Decision::Free, |hub| self.give_to(hub))
+                self.choose(members, weight).map_or(Decision::Free, |hub| self.give_to(hub))
             }
             (Some(_), Intent::Review) => Decision::Nothing,
             (Some(record), _) if record.hub.address != self.me.address && is_live(&record.hub) => {
@@ -76,19 +79,24 @@ impl Placement {
             }
             (_, Intent::Claim) if can_take => Decision::Take,
             // With no hub to choose, trying here tells the client why.
-            _ => self.choose(members).map_or(Decision::Take, |hub| self.give_to(hub)),
+            _ => self.choose(members, weight).map_or(Decision::Take, |hub| self.give_to(hub)),
         }
     }
 
     /// Takes back a choice of `hub` that came to nothing.
-    pub(super) fn withdraw(&mut self, hub: &HubId) {
+    pub(super) fn withdraw(&mut self, hub: &HubId, weight: u64) {
         if let Some((_, unseen)) = self.expected.get_mut(hub) {
-            *unseen = unseen.saturating_sub(1);
+            *unseen = unseen.saturating_sub(weight);
         }
     }
 
+    /// Goes by the hubs' own reports again. A shard's topics may never be loaded, and would be expected for ever.
+    pub(super) fn forget_choices(&mut self) {
+        self.expected.clear();
+    }
+
     /// The hub with the least load, of those that take topics.
-    pub(super) fn choose(&mut self, members: &[Member]) -> Option<HubId> {
+    pub(super) fn choose(&mut self, members: &[Member], weight: u64) -> Option<HubId> {
         let mut expected = HashMap::new();
         let candidates = members.iter().filter(|member| member.takes_topics()).map(|member| {
             let (seen, unseen) = self.expected.get(&member.hub).copied().unwrap_or_default();
@@ -98,7 +106,7 @@ impl Placement {
             ((member.load + unseen, member.hub != self.me), &member.hub)
         });
         let chosen = candidates.min_by_key(|(rank, _)| *rank)?.1.clone();
-        expected.entry(chosen.clone()).or_default().1 += 1;
+        expected.entry(chosen.clone()).or_default().1 += weight;
         self.expected = expected;
         Some(chosen)
     }
@@ -106,6 +114,14 @@ impl Placement {
     fn give_to(&self, hub: HubId) -> Decision {
         if hub.address == self.me.address { Decision::Take } else { Decision::Assign(hub) }
     }
+}
+
+/// What `unit` is likely to add to its next hub's load. A shard is taken to be like the others.
+pub(super) fn expected_weight(unit: &Topic, members: &[Member]) -> u64 {
+    let (load, shards) = members.iter().fold((0, 0), |(load, shards), member| {
+        (load + member.load, shards + u64::from(member.shards))
+    });
+    unit.shard().and(load.checked_div(shards)).unwrap_or(1).max(1)
 }
 
 /// Whether `owner` is dead, and it falls to `me` to share out its topics. One hub does that for all,
@@ -140,7 +156,7 @@ mod tests {
         let record =
             record.map(|(hub, p)| OwnerRecord { hub, phase: p as i32, ..OwnerRecord::default() });
 
-        Placement::new(hub("me", 2)).decide(record.as_ref(), members, intent)
+        Placement::new(hub("me", 2)).decide(record.as_ref(), members, intent, 1)
     }
 
     #[test]
@@ -195,11 +211,22 @@ mod tests {
     }
 
     #[test]
+    fn a_dead_hubs_shards_are_shared_out_by_their_weight() {
+        let members = [("me", 30_000), ("b", 33_000)]
+            .map(|(address, load)| Member { shards: 21, ..member(address, load) });
+        let (mut placement, weight) =
+            (Placement::new(hub("me", 2)), expected_weight(&Topic::of_shard(0), &members));
+        let taken = (0..22)
+            .filter(|_| placement.decide(None, &members, Intent::Choose, weight) == Decision::Take);
+        assert_eq!(taken.count(), 12);
+    }
+
+    #[test]
     fn a_burst_is_spread_before_any_load_is_reported() {
         let members = ["me", "b", "c"].map(|address| member(address, 0));
         let mut placement = Placement::new(hub("me", 2));
         let burst: Vec<_> =
-            (0..30).map(|_| placement.decide(None, &members, Intent::Choose)).collect();
+            (0..30).map(|_| placement.decide(None, &members, Intent::Choose, 1)).collect();
         for share in [Decision::Take, Decision::Assign(hub("b", 2)), Decision::Assign(hub("c", 2))]
         {
             assert_eq!(burst.iter().filter(|decision| **decision == share).count(), 10);

@@ -14,7 +14,7 @@ use tokio::{
 use super::{
     Caller, Ownership,
     placement::is_for_rescue,
-    records::{Member, OWNER_PREFIX},
+    records::{Member, OWNER_PREFIX, Phase},
 };
 use crate::store::StoreError;
 
@@ -39,7 +39,10 @@ pub(super) async fn run(ownership: &Arc<Ownership>) {
     }
     let turns = Arc::new(Semaphore::new(PARALLEL_REVIEWS));
     loop {
-        if let Err(error) = follow_one_watch(ownership, &turns).await {
+        let followed = follow_one_watch(ownership, &turns).await;
+        ownership.sightings.clear();
+        ownership.placement.lock().forget_choices();
+        if let Err(error) = followed {
             // An outage is reported once, by `health`.
             if ownership.metadata.check().is_ok() {
                 tracing::warn!(%error, "cannot watch the ownership records");
@@ -61,9 +64,9 @@ async fn follow_one_watch(
     let review = |topic| review(ownership, &members, turns, topic);
 
     let noticed = stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)))
-        .filter_map(async |key| Topic::new(key.strip_prefix(OWNER_PREFIX)?).ok());
+        .filter_map(async |key| Topic::or_shard(key.strip_prefix(OWNER_PREFIX)?).ok());
     // A watch does not name the records that were deleted before it began.
-    let owned = ownership.topics();
+    let owned = ownership.held().filter_map(|(unit, owned)| owned.version().and(Some(unit)));
     let backstop = async {
         stream::iter(owned).for_each(review).await;
         let Some(interval) = ownership.environment.config.backstop_interval else {
@@ -90,9 +93,20 @@ async fn review(
     topic: Topic,
 ) {
     let (me, record) = (&ownership.me, ownership.record(&topic).await);
+    match &record {
+        Ok(Some((found, _))) if ownership.shard_count() > 0 => {
+            let is_serving = found.phase() != Phase::Releasing
+                && members.iter().any(|member| member.hub == found.hub);
+            ownership.sightings.note(
+                &topic,
+                Some(found.hub.clone()).filter(|hub| is_serving && hub.address != me.address),
+            );
+        }
+        _ => ownership.sightings.forget(&topic),
+    }
     let (held_version, is_changing_hands) = {
         let slots = ownership.slots.lock();
-        (slots.owned(&topic).map(|held| held.version), !slots.callers(&topic).is_empty())
+        (slots.owned(&topic).and_then(|owned| owned.version()), !slots.callers(&topic).is_empty())
     };
     let needs_action = match record {
         Ok(record) if held_version.is_some() => record.map(|(_, version)| version) != held_version,

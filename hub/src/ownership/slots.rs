@@ -69,10 +69,6 @@ impl<T: Clone, C> Slots<T, C> {
         self.slots.contains_key(topic)
     }
 
-    pub(super) fn count_owned(&self) -> usize {
-        self.owned.len()
-    }
-
     /// Up to `limit` of the topics that are owned, in order, from the one that follows `after`.
     pub(super) fn owned_after(&self, after: Option<&Topic>, limit: usize) -> Vec<Topic> {
         let from = self
@@ -154,6 +150,6 @@ mod tests {
         topics.iter().for_each(|topic| drop(slots.acquired(topic, "owned")));
         slots.releasing(&topics[1]);
         assert_eq!(slots.owned_after(Some(&topics[0]), 1), [topics[2].clone()]);
-        assert_eq!((slots.owned_after(None, 9).len(), slots.count_owned()), (3, 3));
+        assert_eq!(slots.owned_after(None, 9).len(), 3);
     }
 }

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use owlpost_protocol::{Error, ErrorKind, Topic};
+use owlpost_protocol::Topic;
 
 use super::{
-    Caller, Ownership,
+    Caller, Owned, Ownership,
     acquiring::{self, Acquisition},
+    held::Home,
     holding,
     placement::Intent,
+    shards,
     topic_record::TopicRecord,
 };
 
@@ -26,23 +28,23 @@ async fn run_once(record: TopicRecord<'_>) {
     let (acquisition, callers_seen) = Box::pin(acquiring::acquire(record)).await;
     let give_up = |has_answer| give_up(record, callers_seen, has_answer);
     let refusal = match acquisition {
-        Ok(Acquisition::Owned(held)) => return holding::hold(record, held).await,
-        Ok(Acquisition::Elsewhere(hub)) => {
-            let redirect = hub.redirect();
-            return give_up(true).into_iter().for_each(|caller| caller.refuse(&redirect));
+        Ok(Acquisition::Owned(Owned::Shard(shard))) => {
+            return Box::pin(shards::hold(record, shard)).await;
+        }
+        Ok(Acquisition::Owned(Owned::Topic(held))) => {
+            return match &held.home {
+                Home::OwnLog(version) => holding::hold(record, &held, *version).await,
+                Home::Shard(residence) => shards::hold_topic(record, &held, residence).await,
+            };
+        }
+        Ok(Acquisition::Refused(refusal)) => {
+            return give_up(true).into_iter().for_each(|caller| caller.refuse(&refusal));
         }
         Ok(Acquisition::Unwanted) => return drop(give_up(false)),
         Ok(Acquisition::Missing) => {
-            let callers = give_up(false);
-            Box::pin(record.let_go(None)).await;
-            return callers.into_iter().for_each(Caller::refuse_as_missing);
+            return give_up(false).into_iter().for_each(Caller::refuse_as_missing);
         }
-        Ok(Acquisition::Full) => {
-            let limit = record.ownership.environment.config.max_topics;
-            let why =
-                format!("the hub has reached its limit of {limit} topics, and no other has room");
-            Error::new(ErrorKind::LimitReached, why)
-        }
+        Ok(Acquisition::Full) => acquiring::no_room(record.ownership, "no other has room"),
         Err(error) => error,
     };
     let callers = give_up(true);

@@ -1,5 +1,7 @@
 //! Changes one topic's ownership record.
 
+use std::sync::Arc;
+
 use owlpost_protocol::Topic;
 
 use super::{HubId, OwnerRecord, Ownership, Phase, owner_key};
@@ -7,7 +9,7 @@ use crate::store::{StoreError, Version, record::Record};
 
 #[derive(Clone, Copy)]
 pub(super) struct TopicRecord<'a> {
-    pub(super) ownership: &'a Ownership,
+    pub(super) ownership: &'a Arc<Ownership>,
     pub(super) topic: &'a Topic,
 }
 
@@ -24,6 +26,16 @@ impl TopicRecord<'_> {
         let is_own_word = *hub == self.ownership.me;
         let record = OwnerRecord { hub: hub.clone(), phase: phase as i32, is_own_word, may_create };
         self.ownership.metadata.put(&owner_key(self.topic), record.to_stored(), expected).await
+    }
+
+    /// Whether one of those who wait for the topic wants it deleted, which is how an operator makes room.
+    pub(super) fn is_being_deleted(self) -> bool {
+        self.ownership
+            .slots
+            .lock()
+            .callers(self.topic)
+            .iter()
+            .any(|caller| caller.deletion().is_some())
     }
 
     pub(super) async fn delete(self, expected: Version) -> Result<(), StoreError> {

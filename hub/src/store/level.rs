@@ -49,6 +49,10 @@ impl Level {
 pub struct Header {
     pub(crate) epochs: Epochs,
     pub(crate) level: Level,
+    /// How many shards new topics go to. With none, each gets a log of its own.
+    pub(crate) shards: u32,
+    /// The size of a full ledger, by which a shard scales its upkeep.
+    pub(crate) ledger_bytes: u64,
 }
 
 /// The store's level, as far as this hub has seen. To be behind is safe, since a level never falls.

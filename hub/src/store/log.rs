@@ -60,6 +60,22 @@ pub trait LogStore: Send + Sync + 'static {
     /// Deletes the topic's log, unless it has been opened with an epoch above `epoch`.
     async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError>;
 
+    /// Makes an empty log whose first position is `start`, in place of any that has a lower epoch. Until the copy is
+    /// [ended](Self::end_copy), the topic counts as having none.
+    async fn begin_copy(
+        &self,
+        _topic: &Topic,
+        _epoch: u64,
+        _start: u64,
+    ) -> Result<Arc<dyn Log>, StoreError> {
+        Err(StoreError::Misconfigured("this store has no shards to move a topic out of".into()))
+    }
+
+    /// If the copy that was begun with `epoch` has not been ended, it `keeps` that as the topic's log, or deletes it.
+    async fn end_copy(&self, _topic: &Topic, _epoch: u64, _keeps: bool) -> Result<(), StoreError> {
+        Ok(())
+    }
+
     /// Gives back the space of what has been trimmed or deleted.
     async fn reclaim(&self) -> Result<(), StoreError>;
 }
@@ -96,6 +112,11 @@ pub trait Log: Send + Sync + 'static {
     /// The size of entry at which a producer's window keeps the store busy, or 0 if any does.
     fn preferred_entry_bytes(&self) -> u32 {
         0
+    }
+
+    /// The shard that it is in, unless it is a log of its own.
+    fn shard(&self) -> Option<u32> {
+        None
     }
 
     /// Ends the writing, and tries to leave a short `summary` for those who do not want to open the

@@ -6,11 +6,13 @@ pub mod cluster;
 pub mod embedded;
 mod epochs;
 mod error;
+mod journal;
 mod level;
 mod log;
 mod metadata;
 mod notices;
 pub(crate) mod record;
+mod shard;
 
 pub(crate) use crate::stored::Epochs;
 pub use error::StoreError;
@@ -21,3 +23,6 @@ pub use level::{Header, Level};
 pub use log::{Entry, Log, LogStore, MAX_ENTRY_BYTES, Urgency};
 #[doc(hidden)]
 pub use metadata::{Metadata, Version, Versioned, Watch};
+pub(crate) use shard::{Move, Place};
+#[doc(hidden)]
+pub use shard::{Shard, shard_of};

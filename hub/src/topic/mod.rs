@@ -33,6 +33,6 @@ mod summary;
 mod tests;
 mod timers;
 
-pub(crate) use driver::{Environment, Exit, OwnedTopic};
+pub(crate) use driver::{Environment, Exit, OwnedTopic, is_to_leave};
 pub(crate) use subscription::{Backlog, missing_subscription};
 pub(crate) use summary::missing_topic;

@@ -75,6 +75,11 @@ impl SimulatedCluster {
             .await
     }
 
+    /// The same, with this many shards. With none, each topic has a log of its own.
+    pub async fn with_shards(shards: u32, seed: u64, configure: fn(&mut HubConfig)) -> Self {
+        Self::around(Simulation { shards, ..Simulation::without_hubs(seed, configure) }).await
+    }
+
     pub(crate) async fn around(world: Simulation) -> Self {
         let bookies = Cluster::new(3, world.seed);
         Self::on(world, bookies).await
@@ -90,7 +95,7 @@ impl SimulatedCluster {
         });
         let mut config = ClusterConfig::new("");
         (config.max_ledger_bytes, config.seed) = (8 << 10, Some(world.random.next_u64()));
-        config.first_level = world.first_level;
+        (config.first_level, config.shards) = (world.first_level, world.shards);
         let (metadata, hubs) = (world.open_store().await, Default::default());
         let mut cluster =
             Self { world, bookies, config, metadata, hubs, clients: 0, silenced_clients };
@@ -163,6 +168,11 @@ impl SimulatedCluster {
         silenced.extend(is_cut.then_some(client));
     }
 
+    /// Has nothing get from one hub to another, or ends that.
+    pub fn set_partitioned(&self, from: usize, to: usize, is_cut: bool) {
+        self.network.set_partitioned(Simulation::HUBS[from], Simulation::HUBS[to], is_cut);
+    }
+
     /// Copies the metadata key by key to a new store, whose versions start again. No hub may be running.
     pub async fn move_metadata_to_a_copy(&mut self, prefixes: &[&str]) {
         self.world.disk = MemoryDisk::default();
@@ -188,7 +198,7 @@ impl SimulatedCluster {
 
     /// The hub that the topic's record names, in whatever phase.
     pub async fn owner(&self, topic: &str) -> Option<usize> {
-        recorded_owner(&*self.metadata(), topic, &Simulation::HUBS).await
+        recorded_owner(&*self.metadata(), topic, self.config.shards, &Simulation::HUBS).await
     }
 
     fn running(&self, hub: usize) -> &RunningHub {

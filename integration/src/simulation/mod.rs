@@ -77,6 +77,8 @@ pub struct Simulation {
     pub(crate) max_clock_skew: Duration,
     /// The level at which a cluster starts.
     pub(crate) first_level: Level,
+    /// How many shards it has from level 2 on.
+    pub(crate) shards: u32,
     seed: u64,
     clock: RuntimeClock,
     configure: fn(&mut HubConfig),
@@ -124,6 +126,7 @@ impl Simulation {
             store_config,
             max_clock_skew: Duration::ZERO,
             first_level: Level::NEWEST,
+            shards: 4,
             seed,
             clock: RuntimeClock::start(),
             configure,

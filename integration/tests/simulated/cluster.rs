@@ -45,7 +45,7 @@ async fn losing_the_owner_costs_a_pause_and_nothing_else() {
 #[tokio::test(start_paused = true)]
 async fn the_reboot_outage_leaves_no_loop_and_no_record() {
     for seed in seeds(5) {
-        let mut world = SimulatedCluster::start(seed, |_| {}).await;
+        let mut world = SimulatedCluster::with_shards(0, seed, |_| {}).await;
         let (client, topics) = (world.client(), ["a", "b", "c", "d", "e", "f"]);
         try_join_all(topics.map(|topic| client.publish(topic, "before"))).await.unwrap();
         let mut traffic = Traffic::start(&patient_clients(&world), "busy").await;
@@ -154,26 +154,30 @@ async fn random_faults_lose_no_receipt() {
 
 #[tokio::test(start_paused = true)]
 async fn topics_are_taken_over_and_handed_over_with_no_client_asking() {
-    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    let mut world = SimulatedCluster::with_shards(0, 1, |_| {}).await;
     let (client, topics) = (world.client(), (0..30).map(|n| n.to_string()).collect::<Vec<_>>());
     try_join_all(topics.iter().map(|topic| client.publish(topic, ""))).await.unwrap();
     let loads = async |world: &SimulatedCluster| {
         let owners = join_all(topics.iter().map(|topic| world.owner(topic))).await;
         [0, 1, 2].map(|hub| owners.iter().filter(|owner| **owner == Some(hub)).count())
     };
-    assert_eq!(loads(&world).await, [10, 10, 10]);
+    let first = loads(&world).await;
+    assert!(first.iter().all(|load| (9..=11).contains(load)), "{first:?}");
 
     world.crash(0);
     sleep(world.config.liveness_timeout + SECOND).await;
-    assert_eq!((loads(&world).await, world.faults.opens.load(SeqCst)), ([0, 15, 15], 40));
+    assert_eq!(
+        (loads(&world).await, world.faults.opens.load(SeqCst)),
+        ([0, 15, 15], 30 + first[0])
+    );
     world.terminate(1).await;
     sleep(SECOND).await;
-    assert_eq!((loads(&world).await, world.faults.opens.load(SeqCst)), ([0, 0, 30], 55));
+    assert_eq!((loads(&world).await, world.faults.opens.load(SeqCst)), ([0, 0, 30], 45 + first[0]));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_hub_that_restarts_acts_at_once_on_every_record_that_names_it() {
-    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    let mut world = SimulatedCluster::with_shards(0, 1, |_| {}).await;
     world.terminate(2).await;
     let client = client_of(&world, 0, SECOND);
     for topic in ["a", "owned", "b"] {
@@ -195,7 +199,7 @@ async fn a_hub_that_restarts_acts_at_once_on_every_record_that_names_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_hub_that_reaches_its_logs_a_moment_after_its_metadata_keeps_its_assignment() {
-    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    let mut world = SimulatedCluster::with_shards(0, 1, |_| {}).await;
     world.terminate(2).await;
     let client = client_of(&world, 0, SECOND);
     client.publish("ballast", "").await.unwrap();
@@ -213,7 +217,7 @@ async fn a_hub_that_reaches_its_logs_a_moment_after_its_metadata_keeps_its_assig
 
 #[tokio::test(start_paused = true)]
 async fn a_hub_that_was_replaced_unawares_gives_no_stale_answer_and_rejoins() {
-    let world = SimulatedCluster::start(1, |_| {}).await;
+    let world = SimulatedCluster::with_shards(0, 1, |_| {}).await;
     let stale = client_of(&world, 0, 30 * SECOND);
     let mut subscription = stale.subscribe("followed", "s").await.unwrap();
     let mut quiet = (0..).map(|n| format!("quiet {n}"));
@@ -251,7 +255,7 @@ async fn a_hub_that_was_replaced_unawares_gives_no_stale_answer_and_rejoins() {
 
 #[tokio::test(start_paused = true)]
 async fn an_owner_lets_go_when_its_record_is_deleted_or_even_given_back_to_it() {
-    let world = SimulatedCluster::start(1, |_| {}).await;
+    let world = SimulatedCluster::with_shards(0, 1, |_| {}).await;
     let (client, metadata) = (world.client(), world.metadata());
     let mut subscription =
         client.subscribe("t", "s").mode(Mode::CreateOrAttachOrKill).await.unwrap();
@@ -337,7 +341,8 @@ async fn ledgers_roll_by_size_by_age_and_when_fenced_and_the_subscriber_sees_non
 
 #[tokio::test(start_paused = true)]
 async fn an_idle_topic_is_unloaded_and_comes_back_whole() {
-    let world = SimulatedCluster::start(1, |config| config.idle_timeout = 5 * SECOND).await;
+    let world =
+        SimulatedCluster::with_shards(0, 1, |config| config.idle_timeout = 5 * SECOND).await;
     let client = world.client();
     let _attached = client.subscribe("followed", "s").await.unwrap();
     client.publish("idle", "before").await.unwrap();

@@ -15,6 +15,7 @@ mod presence;
 mod procedures;
 mod queues;
 mod retention;
+mod shards;
 mod standbys;
 mod subjects;
 mod support;

@@ -13,8 +13,8 @@ use crate::support::*;
 const TOPICS: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
 
 /// Hub 0 runs the procedures, and hub 1 has every topic.
-async fn lopsided(seed: u64) -> (SimulatedCluster, Client, Admin) {
-    let mut world = SimulatedCluster::start(seed, |_| {}).await;
+async fn lopsided(shards: u32, seed: u64) -> (SimulatedCluster, Client, Admin) {
+    let mut world = SimulatedCluster::with_shards(shards, seed, |_| {}).await;
     for hub in [1, 2] {
         world.terminate(hub).await;
     }
@@ -43,10 +43,10 @@ async fn loads(world: &SimulatedCluster) -> [usize; 3] {
 }
 
 /// Runs `task` with the executing hub crashing before and after each of its writes in turn.
-async fn crash_everywhere(task: Task, check: impl AsyncFn(&SimulatedCluster, &Admin)) {
+async fn crash_everywhere(shards: u32, task: Task, check: impl AsyncFn(&SimulatedCluster, &Admin)) {
     for (writes, is_after) in (0..).flat_map(|writes| [(writes, false), (writes, true)]) {
         println!("a crash at write {writes}; after it: {is_after}");
-        let (mut world, client, admin) = lopsided(writes as u64).await;
+        let (mut world, client, admin) = lopsided(shards, writes as u64).await;
         let trap = world.trap_procedure_write(0, writes, is_after);
         let run = async || admin.wait(admin.submit_once(task.clone(), "once").await?.id).await;
         let has_crashed = tokio::select! { biased; _ = trap => true, _ = run() => false };
@@ -75,22 +75,28 @@ async fn crash_everywhere(task: Task, check: impl AsyncFn(&SimulatedCluster, &Ad
 
 #[tokio::test(start_paused = true)]
 async fn a_move_completes_whenever_its_executor_crashes() {
-    crash_everywhere(move_a_to(2), async |world, _| assert_eq!(world.owner("a").await, Some(2)))
+    for shards in [0, 1] {
+        crash_everywhere(shards, move_a_to(2), async |world, _| {
+            assert_eq!((world.owner("a").await, loads(world).await), (Some(2), [0, 5, 1]))
+        })
         .await;
+    }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_drain_completes_whenever_its_executor_crashes() {
-    crash_everywhere(drain(1), async |world, admin| {
-        assert_eq!(loads(world).await[1], 0);
-        assert!(admin.hubs().await.unwrap().iter().any(|hub| hub.is_drained));
-    })
-    .await;
+    for shards in [0, 4] {
+        crash_everywhere(shards, drain(1), async |world, admin| {
+            assert_eq!(loads(world).await[1], 0);
+            assert!(admin.hubs().await.unwrap().iter().any(|hub| hub.is_drained));
+        })
+        .await;
+    }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_rebalance_completes_whenever_its_executor_crashes() {
-    crash_everywhere(Task::Rebalance, async |world, _| {
+    crash_everywhere(0, Task::Rebalance, async |world, _| {
         let loads = loads(world).await;
         assert!(loads == [2, 2, 2] || loads == [0, 3, 3], "{loads:?}");
     })
@@ -99,7 +105,7 @@ async fn a_rebalance_completes_whenever_its_executor_crashes() {
 
 #[tokio::test(start_paused = true)]
 async fn a_deletion_completes_whenever_its_executor_crashes() {
-    crash_everywhere(Task::Delete("a".parse().unwrap()), async |world, admin| {
+    crash_everywhere(0, Task::Delete("a".parse().unwrap()), async |world, admin| {
         assert_eq!(admin.topics(Page::default()).await.unwrap().len(), 5);
         assert_eq!((world.bookies.ledgers().len(), world.owner("a").await), (5, None));
     })
@@ -109,7 +115,7 @@ async fn a_deletion_completes_whenever_its_executor_crashes() {
 #[tokio::test(start_paused = true)]
 async fn a_deletion_completes_whenever_the_owner_crashes_and_leaves_no_ledger() {
     for millis in (0..120).step_by(6) {
-        let (mut world, _, admin) = lopsided(millis).await;
+        let (mut world, _, admin) = lopsided(0, millis).await;
         let id = admin.submit(Task::Delete("a".parse().unwrap())).await.unwrap().id;
         sleep(SECOND / 1000 * millis as u32).await;
         world.crash(1);
@@ -122,7 +128,7 @@ async fn a_deletion_completes_whenever_the_owner_crashes_and_leaves_no_ledger() 
 
 #[tokio::test(start_paused = true)]
 async fn a_drained_hub_gets_no_topic_and_its_clients_lose_nothing() {
-    let (world, client, admin) = lopsided(1).await;
+    let (world, client, admin) = lopsided(0, 1).await;
     let mut traffic = Traffic::start(&patient_clients(&world), "busy").await;
     let hub = world.owner("busy").await.unwrap();
     admin.run(drain(hub)).await.unwrap();
@@ -141,7 +147,7 @@ async fn a_drained_hub_gets_no_topic_and_its_clients_lose_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn a_nonce_stands_for_one_task_even_if_that_was_refused() {
-    let (_world, client, admin) = lopsided(1).await;
+    let (_world, client, admin) = lopsided(0, 1).await;
     let task = Task::Delete("later".parse().unwrap());
     assert_eq!(admin.submit_once(task.clone(), "n").await.unwrap_err().kind(), ErrorKind::NotFound);
     publish(&client, "later", 1, 1).await;
@@ -154,7 +160,7 @@ async fn a_nonce_stands_for_one_task_even_if_that_was_refused() {
 
 #[tokio::test(start_paused = true)]
 async fn stuck_procedures_say_why_and_are_rolled_back_or_bypassed() {
-    let (mut world, _, admin) = lopsided(1).await;
+    let (mut world, _, admin) = lopsided(0, 1).await;
     // Hub 2 is dead, and will stay a member for an hour.
     world.config.liveness_timeout = 3_600 * SECOND;
     world.crash(2);
@@ -204,7 +210,7 @@ async fn stuck_procedures_say_why_and_are_rolled_back_or_bypassed() {
 
 #[tokio::test(start_paused = true)]
 async fn a_topic_too_damaged_to_load_can_be_deleted() {
-    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    let mut world = SimulatedCluster::with_shards(0, 1, |_| {}).await;
     let [client, _] = patient_clients(&world);
     publish(&client, "t", 1, 1).await;
     sleep(SECOND).await;
@@ -222,7 +228,7 @@ async fn a_topic_too_damaged_to_load_can_be_deleted() {
 
 #[tokio::test(start_paused = true)]
 async fn a_repeated_step_does_not_delete_the_topic_that_has_been_made_since() {
-    let (mut world, client, admin) = lopsided(1).await;
+    let (mut world, client, admin) = lopsided(0, 1).await;
     let trap = world.trap_procedure_write(0, 3, false);
     let id = admin.submit(Task::Delete("a".parse().unwrap())).await.unwrap().id;
     soon(trap).await.unwrap();

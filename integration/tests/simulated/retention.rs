@@ -215,7 +215,7 @@ async fn the_ledgers_return_to_their_baseline_through_crashes() {
 
 #[tokio::test(start_paused = true)]
 async fn a_loaded_topic_does_not_keep_a_large_ledger_for_its_snapshot() {
-    let mut world = SimulatedCluster::start(1, brisk).await;
+    let mut world = SimulatedCluster::with_shards(0, 1, brisk).await;
     world.config.max_ledger_bytes = 1 << 30;
     for hub in 0..3 {
         world.terminate(hub).await;

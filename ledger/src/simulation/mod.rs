@@ -165,6 +165,23 @@ impl Cluster {
         self.0.zookeeper.lock().records.keys().copied().collect()
     }
 
+    /// The size of each entry of a ledger, on the bookie that has the most of them.
+    pub fn entry_sizes(&self, ledger: LedgerId) -> Vec<usize> {
+        let sizes = self.0.bookies.values().filter_map(|bookie| {
+            Some(
+                bookie
+                    .ledgers
+                    .lock()
+                    .get(&ledger)?
+                    .entries
+                    .values()
+                    .map(|entry| entry.len())
+                    .collect::<Vec<_>>(),
+            )
+        });
+        sizes.max_by_key(Vec::len).unwrap_or_default()
+    }
+
     /// What is stored about a ledger.
     pub fn metadata(&self, ledger: LedgerId) -> LedgerMetadata {
         LedgerMetadata::decode(&self.0.zookeeper.lock().records[&ledger].0).expect("it is valid")

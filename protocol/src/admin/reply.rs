@@ -73,6 +73,10 @@ pub struct HubInfo {
     pub newest_level: Option<u32>,
     /// The store's present level, with the same exception.
     pub store_level: Option<u32>,
+    /// How many shards it owns.
+    pub shards: u32,
+    /// What placement goes by: its topics and shards, and one more for each 16 KiB that is published a second.
+    pub load: u64,
 }
 
 impl HubInfo {
@@ -119,6 +123,10 @@ pub struct TopicInfo {
     pub retained: u64,
     /// The memory that those values count for.
     pub retained_bytes: u64,
+    /// The shard that it is in, unless it has a log of its own.
+    pub shard: Option<u32>,
+    /// What it adds to its hub's [load](HubInfo::load), while it is loaded.
+    pub load: u64,
 }
 
 /// A subscription.

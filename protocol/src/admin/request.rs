@@ -61,6 +61,8 @@ pub enum TopicRequest {
     },
     /// A call about a shared subscription's dead letters.
     DeadLetters(SubscriberId, DeadLetterRequest),
+    /// Asks a shard for its topics. Those that have to be asked themselves come with only their names.
+    Topics(Page),
 }
 
 /// What to do with dead letters. Without an id, it is done with all of them.

@@ -24,6 +24,8 @@ pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
         version: info.version,
         newest_level: info.newest_level,
         store_level: info.store_level,
+        shards: Some(info.shards),
+        load: Some(info.load),
     };
     let topic = |info: TopicInfo| row::Topic {
         name: info.name,
@@ -36,6 +38,8 @@ pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
         backlog: info.backlog,
         own_retention: info.own_retention.into(),
         retention: info.retention.into(),
+        shard: info.shard,
+        load: Some(info.load),
         retained: Some(info.retained),
         retained_bytes: Some(info.retained_bytes),
         problem: info.problem,
@@ -114,6 +118,8 @@ pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
 pub(super) fn decode(reply: wire::AdminReply) -> AdminReply {
     let hub = |row: row::Hub| HubInfo {
         is_full: row.is_full(),
+        shards: row.shards(),
+        load: row.load.unwrap_or(row.topics),
         address: row.address,
         topics: row.topics,
         is_executor: row.is_executor,
@@ -135,6 +141,8 @@ pub(super) fn decode(reply: wire::AdminReply) -> AdminReply {
         backlog: row.backlog,
         own_retention: row.own_retention.into(),
         retention: row.retention.into(),
+        shard: row.shard,
+        load: row.load.unwrap_or(1),
         retained: row.retained.unwrap_or(0),
         retained_bytes: row.retained_bytes.unwrap_or(0),
         problem: row.problem,

@@ -34,6 +34,7 @@ pub(super) fn encode(request: &AdminRequest) -> wire::AdminRequest {
 fn encode_topic_request(request: TopicRequest) -> Call {
     match request {
         TopicRequest::Describe => Call::Describe(Empty {}),
+        TopicRequest::Topics(page) => Call::TopicsOfShard(page.into()),
         TopicRequest::Subscriptions(page) => Call::Subscriptions(page.into()),
         TopicRequest::Seek(subscriber, seek) => Call::Seek(call::Seek {
             subscriber_id: subscriber.to_string(),
@@ -86,7 +87,7 @@ fn encode_procedure_request(request: ProcedureRequest) -> Call {
 
 /// `topic` is the name in the frame, for the calls that have one.
 pub(super) fn decode(request: wire::AdminRequest, topic: &[u8]) -> Result<AdminRequest, Error> {
-    let about_topic = |request| Ok(AdminRequest::Topic(Topic::new(topic)?, request));
+    let about_topic = |request| Ok(AdminRequest::Topic(Topic::or_shard(topic)?, request));
     let about_procedures = |request| Ok(AdminRequest::Procedure(request));
     let about_letters = |subscriber: &str, request| {
         about_topic(TopicRequest::DeadLetters(SubscriberId::new(subscriber)?, request))
@@ -108,6 +109,7 @@ pub(super) fn decode(request: wire::AdminRequest, topic: &[u8]) -> Result<AdminR
             limit: limit.min(Page::MAX_LIMIT),
         }),
         Call::Takeovers(address) => Ok(AdminRequest::Takeovers(hub(address)?)),
+        Call::TopicsOfShard(page) => about_topic(TopicRequest::Topics(page.try_into()?)),
         Call::Describe(_) => about_topic(TopicRequest::Describe),
         Call::Subscriptions(page) => about_topic(TopicRequest::Subscriptions(page.try_into()?)),
         Call::Seek(call::Seek { subscriber_id, target }) => {

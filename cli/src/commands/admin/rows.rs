@@ -11,8 +11,17 @@ use super::cells::{duration, maybe, name, size, time, yes_or_no};
 use crate::table::Row;
 
 impl Row for HubInfo {
-    const COLUMNS: &[&str] =
-        &["hub", "state", "topics", "executor", "version", "newest_level", "store_level"];
+    const COLUMNS: &[&str] = &[
+        "hub",
+        "state",
+        "topics",
+        "executor",
+        "version",
+        "newest_level",
+        "store_level",
+        "shards",
+        "load",
+    ];
 
     fn cells(&self) -> Vec<String> {
         vec![
@@ -23,6 +32,8 @@ impl Row for HubInfo {
             maybe(self.version.as_ref()),
             maybe(self.newest_level),
             maybe(self.store_level),
+            self.shards.to_string(),
+            self.load.to_string(),
         ]
     }
 
@@ -41,6 +52,8 @@ impl Row for TopicInfo {
         "subscriptions",
         "backlog",
         "retained",
+        "shard",
+        "load",
         "problem",
     ];
 
@@ -55,6 +68,8 @@ impl Row for TopicInfo {
             maybe(known(self.subscriptions)),
             maybe(known(self.backlog)),
             maybe(known(self.retained)),
+            maybe(self.shard),
+            maybe(known(self.load)),
             maybe(self.problem.as_ref()),
         ]
     }

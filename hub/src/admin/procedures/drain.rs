@@ -1,7 +1,8 @@
-//! Moves every topic off a hub, a wave at a time.
+//! Moves every shard and topic off a hub, a wave at a time.
 
 use async_trait::async_trait;
 use owlpost_procedure::{Failure, Job, Procedure, Step};
+use owlpost_protocol::admin::TopicInfo;
 use serde::{Deserialize, Serialize};
 
 use super::{Operator, Shift, WAVE, done, is_missing, retry, settle};
@@ -29,8 +30,10 @@ impl Procedure for Drain {
             // It has died or left, and the others take its topics anyway.
             return Ok(done());
         }
-        let shift = |topic| Job::new(&Shift { topic, from: self.hub.clone(), to: None });
-        settle(asked.map(|(count, topics)| match count {
+        let shift = |unit: TopicInfo| {
+            Job::new(&Shift { topic: unit.name, from: self.hub.clone(), to: None })
+        };
+        settle(asked.map(|(hub, topics)| match hub.topics + u64::from(hub.shards) {
             0 => done(),
             _ if topics.is_empty() => retry("the hub is still loading topics"),
             _ => Step::Children(topics.into_iter().map(shift).collect()),

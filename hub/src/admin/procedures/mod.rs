@@ -57,9 +57,14 @@ pub(super) async fn check(operator: &Operator, task: &Task) -> Result<(), Error>
     match task {
         Task::Move(topic, to) => {
             check_hub(&operator.ownership, to).await?;
-            if operator.ownership.logs.summary(topic).await?.is_none() {
-                return Err(Error::new(ErrorKind::NotFound, "the topic does not exist"));
-            } else if !operator.open_hubs().await?.contains(to) {
+            let owner = match operator.ownership.logs.summary(topic).await? {
+                Some(_) => {
+                    operator.ownership.record(topic).await?.map(|(record, _)| record.hub.address)
+                }
+                // It is in a shard, or does not exist.
+                None => operator.ask_owner(topic.as_str(), TopicRequest::Describe).await?.owner,
+            };
+            if !operator.open_hubs().await?.contains(to) {
                 let members = operator.ownership.members().await?;
                 let is_drained =
                     members.iter().any(|member| member.hub.address == *to && member.is_drained);
@@ -70,8 +75,6 @@ pub(super) async fn check(operator: &Operator, task: &Task) -> Result<(), Error>
                 });
             }
             let members = operator.ownership.members().await?;
-            let owner =
-                operator.ownership.record(topic).await?.map(|(record, _)| record.hub.address);
             if owner.as_ref() != Some(to)
                 && members.iter().any(|member| member.hub.address == *to && member.is_full)
             {
@@ -120,5 +123,10 @@ fn topic_lock(topic: &str) -> Vec<String> {
 
 /// The topic of the procedure that locks `resources`.
 pub(super) fn topic_of(resources: &[String]) -> Option<String> {
-    resources.iter().find_map(|resource| resource.strip_prefix(TOPIC_LOCK)).map(Into::into)
+    let unit = resources.iter().find_map(|resource| resource.strip_prefix(TOPIC_LOCK))?;
+    shard_named(unit).is_none().then(|| unit.into())
+}
+
+fn shard_named(unit: &str) -> Option<u32> {
+    owlpost_protocol::Topic::or_shard(unit).ok()?.shard()
 }

@@ -1,12 +1,12 @@
 //! Moves one topic. Its owner lets go and assigns it in one write, so whatever crashes, the topic has
-//! an owner or is free for any hub to take.
+//! an owner or is free for any hub to take. A topic in a shard is first copied to a log of its own.
 
 use async_trait::async_trait;
 use owlpost_procedure::{Failure, Procedure, Step};
 use owlpost_protocol::{Error, Topic, admin::TopicRequest};
 use serde::{Deserialize, Serialize};
 
-use super::{Operator, check_hub, done, is_missing, retry, settle, topic_lock};
+use super::{Operator, check_hub, done, is_missing, retry, settle, shard_named, topic_lock};
 use crate::ownership::{Phase, owner_key};
 
 /// A move that an administrator has asked for. Rolled back, the topic returns to where it was.
@@ -70,6 +70,7 @@ impl Procedure for Move {
 /// being unloaded or deleted. Rolled back, a topic that has arrived stays: it is served as well there.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Shift {
+    /// It may be a shard's name.
     pub(super) topic: String,
     pub(super) from: String,
     /// `None` is the hub with the least load.
@@ -78,7 +79,7 @@ pub(super) struct Shift {
 
 impl Shift {
     async fn step(&self, operator: &Operator) -> Result<Step, Error> {
-        let record = operator.ownership.record(&Topic::new(&self.topic)?).await?;
+        let record = operator.ownership.record(&Topic::or_shard(&self.topic)?).await?;
         let is_target_gone = match &self.to {
             Some(to) => !operator.open_hubs().await?.contains(to),
             None => false,
@@ -110,7 +111,10 @@ impl Procedure for Shift {
     }
 
     fn describe(&self) -> String {
-        format!("move topic {:?} from {}", self.topic, self.from)
+        match shard_named(&self.topic) {
+            Some(number) => format!("move shard {number} from {}", self.from),
+            None => format!("move topic {:?} from {}", self.topic, self.from),
+        }
     }
 
     fn resources(&self) -> Vec<String> {
@@ -151,7 +155,7 @@ async fn withdraw_assignment(
     topic: &str,
     hub: Option<&str>,
 ) -> Result<(), Error> {
-    let (ownership, topic) = (&operator.ownership, Topic::new(topic)?);
+    let (ownership, topic) = (&operator.ownership, Topic::or_shard(topic)?);
     if let Some((record, version)) = ownership.record(&topic).await?
         && record.phase() == Phase::Assigning
         && hub.is_none_or(|hub| hub == record.hub.address)

@@ -24,6 +24,9 @@ pub struct ClusterConfig {
     pub max_ledger_bytes: u64,
     /// It also does once the current one is this old, unless that is empty.
     pub max_ledger_age: Duration,
+    /// How many shards the topics go to, or 0 for a log each. The cluster takes this from the hub that creates or
+    /// upgrades it, and then keeps it.
+    pub shards: u32,
     /// The memory for entries that are not durable yet, over all logs.
     pub queue_bytes: usize,
     /// The settings of the BookKeeper client.
@@ -50,6 +53,7 @@ impl ClusterConfig {
             quorums: Quorums::new(3, 3, 2).expect("they are in order"),
             max_ledger_bytes: 256 << 20,
             max_ledger_age: Duration::from_secs(4 * 3600),
+            shards: 64,
             queue_bytes: 64 << 20,
             first_level: Level::NEWEST,
             seed: None,

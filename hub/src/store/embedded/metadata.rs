@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::catalog::Catalog;
+use super::Catalog;
 use crate::store::{Metadata, StoreError, Version, Versioned, Watch, notices::Notices};
 
 const PREFIX: &str = "meta/";

@@ -1,6 +1,5 @@
 //! Both seams in one data directory, which the hubs of one process can share.
 
-mod catalog;
 mod disk;
 mod journal;
 mod logs;
@@ -9,15 +8,16 @@ mod removed;
 
 use std::sync::Arc;
 
-use catalog::Catalog;
 pub use disk::{Disk, DiskFile, MemoryDisk, OsDisk};
-use journal::Journal;
+use journal::FileJournal;
 use logs::EmbeddedLogs;
 use metadata::{EmbeddedMetadata, Sessions};
 use owlpost_protocol::{OsRandom, Random};
 use parking_lot::Mutex;
 
 use super::{LogStore, Metadata, StoreError};
+
+type Catalog = super::journal::Catalog<FileJournal>;
 
 /// The embedded store's settings.
 #[derive(Clone, Debug)]
@@ -40,7 +40,7 @@ impl Default for StoreConfig {
 /// An open data directory.
 #[derive(Clone, Debug)]
 pub struct EmbeddedStore {
-    journal: Arc<Journal>,
+    journal: Arc<FileJournal>,
     catalog: Arc<Catalog>,
     logs: Arc<EmbeddedLogs>,
     sessions: Arc<Mutex<Sessions>>,
@@ -55,9 +55,8 @@ impl EmbeddedStore {
     /// [`StoreError::UnknownVersion`] where it could otherwise serve a shorter log.
     pub async fn open(disk: Arc<dyn Disk>, config: StoreConfig) -> Result<Self, StoreError> {
         let random = config.random.clone();
-        let (journal, lease) = Journal::open(disk, config).await?;
-        let journal = Arc::new(journal);
-        let catalog = Arc::new(Catalog::load(journal.clone(), lease).await?);
+        let journal = Arc::new(FileJournal::open(disk, config).await?);
+        let catalog = Arc::new(Catalog::load(journal.clone()).await?);
         let logs = Arc::new(EmbeddedLogs::open(journal.clone(), catalog.clone(), &*random).await?);
         Ok(Self { journal, catalog, logs, sessions: Arc::default() })
     }

@@ -2,24 +2,24 @@
 
 use prost::Message;
 
-use super::catalog::Transaction;
+use super::journal::FileJournal;
 pub(super) use crate::stored::RemovedSegments;
 use crate::{
-    store::{StoreError, Version, record},
+    store::{StoreError, Version, journal::Transaction, record},
     stored::SegmentRange,
 };
 
 const KEY: &str = "removed-segments";
 
 impl RemovedSegments {
-    pub(super) fn get(catalog: &Transaction<'_>) -> Result<Self, StoreError> {
+    pub(super) fn get(catalog: &Transaction<'_, FileJournal>) -> Result<Self, StoreError> {
         let value = catalog.get(KEY).map(|record| record.value.clone()).unwrap_or_default();
         record::decode("the list of removed segments", &value)
     }
 
     /// Adds `numbers`, and returns the version that must be durable before they are removed.
     pub(super) fn add(
-        catalog: &mut Transaction<'_>,
+        catalog: &mut Transaction<'_, FileJournal>,
         numbers: impl Iterator<Item = u64>,
     ) -> Result<Version, StoreError> {
         let mut added = numbers.map(|start| SegmentRange { start, end: start + 1 }).peekable();

@@ -7,7 +7,7 @@ use std::{
 
 use owlpost_protocol::{
     Error, ErrorKind, MessageId, Reply,
-    admin::{AdminReply, Page, Retention, Seek, TopicRequest},
+    admin::{AdminReply, Page, Retention, Seek, TopicInfo, TopicRequest},
 };
 use owlpost_server::Responder;
 
@@ -30,6 +30,11 @@ pub(crate) enum Exit {
     HandOver(Option<String>),
     /// Its deletion is durable, and its log is still to go.
     Deleted,
+}
+
+/// Whether a hand-over `from` one hub `to` another takes its topic from the hub at `address`.
+pub(crate) fn is_to_leave(address: &str, from: &Option<String>, to: &Option<String>) -> bool {
+    from.as_deref().is_none_or(|from| from == address) && to.as_deref() != Some(address)
 }
 
 pub(super) async fn answer(
@@ -78,9 +83,7 @@ async fn carry_out(
         }
         TopicRequest::ApplyRetention => trimming::apply_retention(topic).await?,
         TopicRequest::HandOver { from, to } => {
-            let is_wanted = from.is_none_or(|from| from == config.address)
-                && to.as_ref() != Some(&config.address);
-            *exit = is_wanted.then_some(Exit::HandOver(to));
+            *exit = is_to_leave(&config.address, &from, &to).then_some(Exit::HandOver(to));
         }
         TopicRequest::Delete { generation } => {
             if let Some(position) = topic.with("admin", |serving| delete(serving, generation))? {
@@ -90,11 +93,17 @@ async fn carry_out(
         }
         _ => return Err(Error::new(ErrorKind::Unsupported, "the admin call is unknown")),
     }
-    let mut info = topic.with("admin", |serving| {
-        serving.summary(u64::MAX).to_info(&serving.name, &config.retention)
-    })?;
-    info.owner = Some(config.address.clone());
-    Ok([info].into_iter().collect())
+    Ok([describe(topic)?].into_iter().collect())
+}
+
+pub(super) fn describe(topic: &Locked) -> Result<TopicInfo, Error> {
+    let config = &topic.environment.config;
+    topic.with("admin", |serving| {
+        let mut info = serving.summary(u64::MAX).to_info(&serving.name, &config.retention)?;
+        (info.owner, info.shard, info.load) =
+            (Some(config.address.clone()), topic.log.shard(), serving.weight());
+        Ok(info)
+    })
 }
 
 fn list(serving: &mut Serving, page: &Page) -> Vec<Row> {

@@ -8,7 +8,7 @@ use std::sync::{
 use owlpost_server::Role;
 use tokio::sync::Semaphore;
 
-use super::activity::Activity;
+use super::{activity::Activity, traffic::Traffic};
 use crate::{
     HubConfig,
     steady_clock::SteadyClock,
@@ -28,6 +28,7 @@ pub(crate) struct Environment {
     pub(crate) activity: Activity,
     pub(crate) clock: SteadyClock,
     pub(crate) level: KnownLevel,
+    pub(crate) traffic: Traffic,
     pub(super) metadata: Arc<dyn Metadata>,
     pub(super) cache: Arc<Cache>,
     pub(super) reads: Semaphore,
@@ -53,6 +54,7 @@ impl Environment {
             activity: Activity::new(meters),
             clock: SteadyClock::new(config.clock.clone()),
             level: KnownLevel::default(),
+            traffic: Traffic::default(),
             metadata,
             // A read must survive in the cache until it has been delivered.
             cache: Arc::new(Cache::new(config.cache_bytes.max(MAX_READS * READ_BYTES))),

@@ -15,6 +15,7 @@ mod requests;
 mod searching;
 mod serving;
 mod starting;
+mod traffic;
 mod trimming;
 
 use std::{
@@ -22,12 +23,13 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use admin::Exit;
+pub(crate) use admin::{Exit, is_to_leave};
 pub(crate) use environment::Environment;
 use futures_util::{FutureExt, StreamExt, future::OptionFuture, stream::FuturesUnordered};
 use locked::Locked;
 use owlpost_protocol::{
-    EndReason, Handle, Operation, Topic,
+    EndReason, Error, Handle, Operation, Topic,
+    admin::TopicInfo,
     frame::Flow,
     inline::{self, Inline},
 };
@@ -95,6 +97,16 @@ impl OwnedTopic {
     /// Whether it exists only for readers to wait on.
     pub(crate) fn is_tentative(&self) -> bool {
         self.0.with("look", |serving| serving.state().is_tentative())
+    }
+
+    /// Its row in a listing.
+    pub(crate) fn info(&self) -> Result<TopicInfo, Error> {
+        admin::describe(&self.0)
+    }
+
+    /// What it adds to its hub's load.
+    pub(crate) fn weight(&self) -> u64 {
+        self.0.with("look", |serving| serving.weight())
     }
 
     pub(crate) fn backlog(&self) -> Backlog {

@@ -128,6 +128,9 @@ fn check_origin(serving: &Serving, operation: &Operation) -> Result<(), Error> {
 fn publish(serving: &mut Serving, mut publish: Publish) -> Result<Reply, Error> {
     let (config, clock) = (&serving.environment.config, &serving.environment.clock);
     let (now, lifetime) = (clock.now_micros(), config.producer_lifetime);
+    for traffic in [&serving.traffic, &serving.environment.traffic] {
+        traffic.add(publish.records.as_bytes().len(), now);
+    }
     if let Some(forget) = ingest::expired(serving.state(), config, now) {
         serving.recorder.forget(forget);
     }

@@ -82,6 +82,7 @@ pub(super) struct Serving {
     /// How much of that the driver has taken, and not finished.
     pub(super) running_work: usize,
     pub(super) usage: Usage,
+    pub(super) traffic: super::traffic::Traffic,
     pub(super) is_indexing: bool,
     pub(super) is_counting: bool,
     /// The subscriptions whose backlogs are to be counted.
@@ -157,6 +158,7 @@ impl Serving {
             work: Vec::new(),
             running_work: 0,
             usage: Usage::Unused,
+            traffic: Default::default(),
             is_indexing: false,
             is_counting: false,
             uncounted: BTreeSet::new(),
@@ -404,6 +406,10 @@ impl Serving {
     fn end(&mut self, id: AttachmentId, reason: EndReason) {
         self.fan_out.sink(id).inspect(|channel| channel.end(id.handle, reason));
         self.detach(id, Some(reason));
+    }
+
+    pub(super) fn weight(&self) -> u64 {
+        1 + self.traffic.load(self.environment.clock.now_micros())
     }
 
     /// Refuses at once. A success promises durability, so it waits. So does an absence, a conflict or a

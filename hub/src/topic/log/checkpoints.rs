@@ -17,6 +17,11 @@ const DUE_AFTER_BYTES: u64 = 4 << 20;
 /// of its entries in another ledger.
 pub(super) const READ_WEIGHT: u64 = 256 << 10;
 
+/// In a shard each entry of a replay is a read of its own. So a checkpoint is also due after this many entries, unless it
+/// would have more than this many bytes for each.
+const DUE_AFTER_SCATTERED_ENTRIES: u64 = 8;
+const BYTES_FOR_EACH_ENTRY: u64 = 256;
+
 /// About what one part holds. The topic is locked while a part is made.
 const PART_BYTES: usize = if cfg!(test) { 512 } else { 128 << 10 };
 
@@ -73,6 +78,16 @@ impl Checkpoints {
             Some(underway) => underway.written_end <= durable_end,
             None => self.weight - self.failed_at >= DUE_AFTER_BYTES.max(4 * self.bytes),
         }
+    }
+
+    pub(super) fn is_due_in_a_shard(&self, writer: &Writer) -> bool {
+        let entries = writer.end - writer.checkpoint_position;
+        let has_few_reads =
+            entries <= DUE_AFTER_SCATTERED_ENTRIES.max(self.bytes / BYTES_FOR_EACH_ENTRY);
+        !has_few_reads
+            && self.underway.is_none()
+            && self.failed_at == 0
+            && writer.log.shard().is_some()
     }
 
     /// Whether a new checkpoint costs no more than the log that it lets go of. Retention would otherwise

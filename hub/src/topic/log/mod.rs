@@ -171,7 +171,7 @@ impl<L: Default> Recorder<L> {
     }
 
     pub(super) fn has_checkpoint_work(&self, durable_end: u64) -> bool {
-        self.checkpoints.has_work(durable_end)
+        self.checkpoints.has_work(durable_end) || self.checkpoints.is_due_in_a_shard(&self.writer)
     }
 
     pub(super) fn preferred_batch_bytes(&self) -> u32 {

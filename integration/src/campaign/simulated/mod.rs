@@ -34,6 +34,8 @@ pub async fn simulate(storage: Storage, seed: u64) -> Round {
     world.network.set_max_delay(Duration::from_millis(dice.pick(&[0, 2, 20])));
     world.max_clock_skew = Duration::from_secs(5);
     world.first_level = dice.pick(&[Level::FIRST, Level::NEWEST]);
+    // With one, the topics share a log. With none, they have their own from the start.
+    world.shards = dice.pick(&[0, 1, 1, 4]);
     let topics = ["a", "b"].map(String::from)[..dice.usize(1..=2)].into();
     let plan = Plan { topics, duration: Duration::from_secs(12), pace: Duration::from_millis(800) };
     match storage {

@@ -22,6 +22,8 @@ pub fn hub(info: &HubInfo) -> Value {
         "version": info.version,
         "newest_level": info.newest_level,
         "store_level": info.store_level,
+        "shards": info.shards,
+        "load": info.load,
     })
 }
 
@@ -39,6 +41,8 @@ pub fn topic(info: &TopicInfo) -> Value {
         "backlog": info.backlog,
         "retained": info.retained,
         "retained_bytes": info.retained_bytes,
+        "shard": info.shard,
+        "load": info.load,
         "retention": retention(&info.retention),
         "own_retention": retention(&info.own_retention),
     })

@@ -21,7 +21,7 @@ use crate::store::{
 };
 
 /// How many closed ledgers stay open for reading. Opening another costs a read from ZooKeeper.
-const MAX_READERS: usize = 4;
+const MAX_READERS: usize = 16;
 
 /// The last of a log's ledgers are kept for acks, unsubscribes and its deletion.
 const RESERVED_LEDGERS: usize = 1_000;
@@ -62,20 +62,16 @@ pub(super) struct Chain {
 }
 
 impl Chain {
-    /// Writes `epoch` to the manifest, if `is_allowed` says so of the one that is there.
+    /// Replaces the manifest, or the lack of one, with what `edit` makes of it.
     pub(super) async fn claim(
         store: Arc<Shared>,
         topic: &Topic,
-        epoch: u64,
-        is_allowed: impl Fn(u64) -> bool,
+        edit: impl Fn(Manifest) -> Result<Manifest, StoreError>,
     ) -> Result<Self, StoreError> {
         let (ledgers, cluster, key) = (store.ledgers()?, store.id().await?, manifest_key(topic));
         loop {
             let (found, version) = record::get::<Manifest>(&*store.metadata, &key).await?.unzip();
-            if found.as_ref().is_some_and(|manifest| !is_allowed(manifest.epoch)) {
-                return Err(StoreError::Fenced);
-            }
-            let manifest = Manifest { epoch, summary: Bytes::new(), ..found.unwrap_or_default() };
+            let manifest = Manifest { summary: Bytes::new(), ..edit(found.unwrap_or_default())? };
             let version = match store.metadata.put(&key, manifest.to_stored(), version).await {
                 Err(StoreError::Conflict) => continue,
                 version => version?.into(),
@@ -103,8 +99,9 @@ impl Chain {
 
     /// Closes the last ledger, whoever is writing it.
     pub(super) async fn seal(&self) -> Result<Tail, StoreError> {
-        let Some(span) = self.view.lock().manifest.spans.last().copied() else {
-            return Ok(Tail::default());
+        let last = self.view.lock().manifest.spans.last().copied();
+        let Some(span) = last else {
+            return Ok(Tail { end: self.start(), last_watermark: 0 });
         };
         if self.view.lock().current.is_none() {
             self.check_origin(span.ledger()).await?;

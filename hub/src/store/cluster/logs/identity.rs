@@ -66,13 +66,18 @@ impl Shared {
         loop {
             let (identity, version) = self.identity().await?;
             let level = Level::from_stored(identity.level);
-            if level == Level::NEWEST {
+            if level == Level::NEWEST && (identity.shards > 0 || self.config.shards == 0) {
                 // An upgrade that was refused at the same moment may have let the older hubs in again.
                 return self.metadata.demand_level(level).await;
             }
             self.shut_out_older_hubs(level).await?;
             let epochs = identity.epochs.with_origin(&*self.config.random());
-            let upgraded = Identity { level: Level::NEWEST.0.into(), epochs, ..identity };
+            let upgraded = Identity {
+                level: Level::NEWEST.0.into(),
+                epochs,
+                shards: self.config.shards,
+                ..identity
+            };
             match self.metadata.put(KEY, upgraded.to_stored(), Some(version)).await {
                 Ok(_) => tracing::info!(level = Level::NEWEST.0, "the store has been upgraded"),
                 Err(StoreError::Conflict) => {}
@@ -122,7 +127,13 @@ impl Shared {
             (Epochs::default(), Level::FIRST)
         };
         let id = format!("{:016x}{:016x}", random.next_u64(), random.next_u64());
-        let identity = Identity { id, bookkeeper, epochs, level: level.0.into() };
+        let identity = Identity {
+            id,
+            bookkeeper,
+            epochs,
+            level: level.0.into(),
+            shards: if is_new { self.config.shards } else { 0 },
+        };
         self.metadata.put(KEY, identity.to_stored(), None).await.map(drop)
     }
 

@@ -57,13 +57,53 @@ impl ClusterLogs {
 #[async_trait]
 impl LogStore for ClusterLogs {
     async fn open(&self, topic: &Topic, epoch: u64) -> Result<Arc<dyn Log>, StoreError> {
-        let chain = Chain::claim(self.0.clone(), topic, epoch, |found| found < epoch).await?;
-        Ok(Arc::new(ClusterLog::open(chain).await?))
+        let edit = |found: Manifest| {
+            if found.epoch < epoch && !found.is_incomplete {
+                Ok(Manifest { epoch, ..found })
+            } else {
+                Err(StoreError::Fenced)
+            }
+        };
+        Ok(Arc::new(ClusterLog::open(Chain::claim(self.0.clone(), topic, edit).await?).await?))
+    }
+
+    /// The ledgers of a copy that it replaces are orphans from then on.
+    async fn begin_copy(
+        &self,
+        topic: &Topic,
+        epoch: u64,
+        start: u64,
+    ) -> Result<Arc<dyn Log>, StoreError> {
+        let empty = Manifest { epoch, start, is_incomplete: true, ..Manifest::default() };
+        let edit = |found: Manifest| {
+            if found.epoch < epoch { Ok(empty.clone()) } else { Err(StoreError::Fenced) }
+        };
+        Ok(Arc::new(ClusterLog::open(Chain::claim(self.0.clone(), topic, edit).await?).await?))
+    }
+
+    async fn end_copy(&self, topic: &Topic, epoch: u64, keeps: bool) -> Result<(), StoreError> {
+        let edit = |found: Manifest| {
+            if found.epoch == epoch && found.is_incomplete {
+                Ok(Manifest { is_incomplete: !keeps, ..found })
+            } else {
+                Err(StoreError::Fenced)
+            }
+        };
+        match Chain::claim(self.0.clone(), topic, edit).await {
+            Ok(chain) if !keeps => chain.delete().await,
+            Ok(_) | Err(StoreError::Fenced) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     async fn header(&self) -> Result<Header, StoreError> {
         let (identity, _) = self.0.identity().await?;
-        Ok(Header { epochs: identity.epochs, level: Level::from_stored(identity.level) })
+        Ok(Header {
+            epochs: identity.epochs,
+            level: Level::from_stored(identity.level),
+            shards: identity.shards,
+            ledger_bytes: self.0.config.max_ledger_bytes,
+        })
     }
 
     async fn upgrade(&self) -> Result<(), StoreError> {
@@ -104,11 +144,20 @@ impl LogStore for ClusterLogs {
 
     async fn summary(&self, topic: &Topic) -> Result<Option<Bytes>, StoreError> {
         let manifest = record::get::<Manifest>(&*self.0.metadata, &manifest_key(topic)).await?;
-        Ok(manifest.map(|(manifest, _)| manifest.summary))
+        Ok(manifest
+            .filter(|(manifest, _)| !manifest.is_incomplete)
+            .map(|(manifest, _)| manifest.summary))
     }
 
     async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError> {
-        Chain::claim(self.0.clone(), topic, epoch, |found| found <= epoch).await?.delete().await
+        let edit = |found: Manifest| {
+            if found.epoch <= epoch {
+                Ok(Manifest { epoch, ..found })
+            } else {
+                Err(StoreError::Fenced)
+            }
+        };
+        Chain::claim(self.0.clone(), topic, edit).await?.delete().await
     }
 
     async fn reclaim(&self) -> Result<(), StoreError> {

@@ -36,7 +36,7 @@ impl Origin {
         let text = |key| str::from_utf8(properties.get(key)?).ok();
         Some(Self {
             cluster: text(CLUSTER).map(Into::into),
-            topic: Topic::new(text(TOPIC)?).ok()?,
+            topic: Topic::or_shard(text(TOPIC)?).ok()?,
             epoch: text(EPOCH)?.parse().ok()?,
             number: text(NUMBER).map_or(Some(0), |number| number.parse().ok())?,
         })

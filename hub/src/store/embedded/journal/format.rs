@@ -14,8 +14,11 @@
 use bytes::{Buf, BufMut};
 use crc32c::{crc32c, crc32c_append};
 
-use super::LogId;
-use crate::store::{Level, StoreError};
+pub(super) use crate::store::journal::Slot;
+use crate::store::{
+    Level, StoreError,
+    journal::{Extent, LogId},
+};
 
 /// The store's level. The bytes are laid out the same at levels 1 and 2, and what the entries hold differs.
 const VERSION: u32 = Level::NEWEST.0 as u32;
@@ -31,7 +34,7 @@ pub(super) const SPAN_BYTES: usize = 48;
 pub(super) const TRAILER_BYTES: usize = 20;
 
 /// Names a segment's file. Each compaction makes a new generation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SegmentName {
     pub(super) number: u64,
     pub(super) generation: u32,
@@ -134,14 +137,6 @@ impl EntryHeader {
     }
 }
 
-/// Where an entry lies in its segment, header included.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Slot {
-    pub(super) offset: u64,
-    pub(super) length: u32,
-    pub(super) watermark: u64,
-}
-
 impl Slot {
     pub(super) fn end(self) -> u64 {
         self.offset + u64::from(self.length)
@@ -149,8 +144,8 @@ impl Slot {
 }
 
 /// Consecutive entries of one log in a sealed segment. Their slots stay on disk.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Span {
+#[derive(Clone, Copy, Debug, Default)]
+pub(in crate::store) struct Span {
     pub(super) segment: SegmentName,
     pub(super) first: u64,
     pub(super) count: u32,
@@ -160,11 +155,17 @@ pub(super) struct Span {
     slots_checksum: u32,
 }
 
-impl Span {
-    pub(super) fn end(&self) -> u64 {
-        self.first + u64::from(self.count)
+impl Extent for Span {
+    fn positions(&self) -> std::ops::Range<u64> {
+        self.first..self.first + u64::from(self.count)
     }
 
+    fn last_watermark(&self) -> u64 {
+        self.last_watermark
+    }
+}
+
+impl Span {
     pub(super) fn decode_slots(&self, block: &[u8]) -> Result<Vec<Slot>, StoreError> {
         if crc32c(block) != self.slots_checksum {
             return Err(self
@@ -220,7 +221,7 @@ impl Footer {
                 slots_checksum: crc32c(&self.bytes[start..]),
             };
             self.spans.push((log, span));
-            (first, slots) = (span.end(), &slots[count..]);
+            (first, slots) = (span.positions().end, &slots[count..]);
         }
     }
 

@@ -5,7 +5,7 @@
 //! index, so starting up reads only those indexes and the active segment.
 
 mod format;
-mod index;
+
 mod read;
 mod reclaim;
 mod recovery;
@@ -13,14 +13,13 @@ mod space;
 mod writer;
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    ops::Range,
+    collections::BTreeMap,
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use format::{COMMIT_HEADER_BYTES, ENTRY_HEADER_BYTES, EntryHeader, SegmentName, Slot};
-use index::LogIndex;
+use bytes::Bytes;
+use format::{COMMIT_HEADER_BYTES, ENTRY_HEADER_BYTES, EntryHeader, SegmentName, Slot, Span};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -30,12 +29,12 @@ use super::{
     StoreConfig,
     disk::{Disk, DiskFile, offload},
 };
-use crate::store::{Entry, StoreError, Urgency};
+use crate::store::{
+    Entry, StoreError, Urgency,
+    journal::{self, CATALOG, Journal, Lease, LogId, leased},
+};
 
-pub(super) type LogId = u64;
-
-/// The log that says what the others are.
-pub(super) const CATALOG: LogId = 0;
+type Logs = journal::Logs<Span>;
 
 /// Space that messages leave for bookkeeping, and that bookkeeping leaves for the catalog.
 const BOOKKEEPING_RESERVE_BYTES: u64 = 2 << 20;
@@ -50,16 +49,9 @@ const FOOTER_BYTES_PER_ENTRY: u64 = (format::SLOT_BYTES + format::SPAN_BYTES) as
 /// How often a disk that was short of space is tried again.
 const SPACE_PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The right to write one log, until it is opened with a higher epoch.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Lease {
-    pub(super) log: LogId,
-    pub(super) epoch: u64,
-}
-
 /// Dropping it stops the writer.
 #[derive(Debug)]
-pub(super) struct Journal(Arc<Shared>);
+pub(super) struct FileJournal(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
@@ -72,7 +64,7 @@ struct Shared {
 
 #[derive(Debug)]
 struct State {
-    logs: HashMap<LogId, LogState>,
+    logs: Logs,
     /// The size of each sealed segment.
     sealed: BTreeMap<SegmentName, u64>,
     active: (SegmentName, Arc<dyn DiskFile>),
@@ -89,14 +81,6 @@ struct State {
     end: Option<StoreError>,
 }
 
-#[derive(Debug, Default)]
-struct LogState {
-    epoch: u64,
-    next_position: u64,
-    index: LogIndex,
-    progress: Arc<Notify>,
-}
-
 /// The entries of one write.
 #[derive(Debug, Default)]
 struct Commit {
@@ -107,22 +91,9 @@ struct Commit {
     promised_bytes: u64,
 }
 
-impl State {
-    fn leased(&mut self, lease: Lease) -> Result<&mut LogState, StoreError> {
-        self.logs
-            .get_mut(&lease.log)
-            .filter(|log| log.epoch == lease.epoch)
-            .ok_or(StoreError::Fenced)
-    }
-}
-
-impl Journal {
-    /// Recovers the journal, and returns it with the catalog's lease. The other logs are unchecked
-    /// until [`keep_only`](Self::keep_only).
-    pub(super) async fn open(
-        disk: Arc<dyn Disk>,
-        config: StoreConfig,
-    ) -> Result<(Self, Lease), StoreError> {
+impl FileJournal {
+    /// Recovers the journal. Its logs have yet to be checked against its catalog.
+    pub(super) async fn open(disk: Arc<dyn Disk>, config: StoreConfig) -> Result<Self, StoreError> {
         let recover = {
             let disk = disk.clone();
             move || Writer::recover(disk, config)
@@ -138,52 +109,7 @@ impl Journal {
             tokio::spawn(writer.run());
         }
         tokio::spawn(probe_for_space(Arc::downgrade(&journal.0)));
-        Ok((journal, Lease { log: CATALOG, epoch: 0 }))
-    }
-
-    /// Trims `log` to `first`, and checks that nothing after that is missing.
-    pub(super) fn check_log(&self, log: LogId, first: u64, name: &str) -> Result<(), StoreError> {
-        let mut state = self.0.state.lock();
-        let log = state.logs.entry(log).or_default();
-        log.index.trim(first);
-        log.next_position = log.index.held().end;
-        match log.index.first_missing() {
-            Some(position) => Err(StoreError::Damaged(format!("{name} lacks entry {position}"))),
-            None => Ok(()),
-        }
-    }
-
-    /// Forgets the logs that had been deleted before the journal was opened.
-    pub(super) fn keep_only(&self, is_kept: impl Fn(LogId) -> bool) {
-        self.0.state.lock().logs.retain(|log, _| *log == CATALOG || is_kept(*log));
-    }
-
-    pub(super) fn last_watermark(&self, log: LogId) -> Option<u64> {
-        self.0.state.lock().logs.get(&log)?.index.last_watermark()
-    }
-
-    /// Makes `lease` the only valid one for its log, and creates the log if need be.
-    pub(super) fn fence(&self, lease: Lease) {
-        let mut state = self.0.state.lock();
-        let log = state.logs.entry(lease.log).or_default();
-        log.epoch = lease.epoch;
-        log.progress.notify_waiters();
-    }
-
-    pub(super) fn delete(&self, log: LogId) {
-        if let Some(log) = self.0.state.lock().logs.remove(&log) {
-            log.progress.notify_waiters();
-        }
-    }
-
-    pub(super) fn trim(&self, log: LogId, position: u64) {
-        if let Some(log) = self.0.state.lock().logs.get_mut(&log) {
-            log.index.trim(position);
-        }
-    }
-
-    pub(super) fn held(&self, lease: Lease) -> Result<Range<u64>, StoreError> {
-        Ok(self.0.state.lock().leased(lease)?.index.held())
+        Ok(journal)
     }
 
     /// Whether little or nothing is left above the reserve.
@@ -211,7 +137,41 @@ impl Journal {
         let _ = rolled.await;
     }
 
-    pub(super) fn append(&self, lease: Lease, entry: Entry<'_>) -> Result<u64, StoreError> {
+    /// Writes what is queued, and stops the writer.
+    pub(super) fn close(&self) {
+        self.0.state.lock().end.get_or_insert(StoreError::Closed);
+        self.0.has_work.notify_one();
+    }
+
+    /// Waits until the writer has stopped, and says why.
+    pub(super) async fn stopped(&self) -> StoreError {
+        self.0.stopped.cancelled().await;
+        self.0.state.lock().end.clone().unwrap_or(StoreError::Closed)
+    }
+}
+
+impl Journal for FileJournal {
+    type Span = Span;
+
+    fn with_logs<T>(&self, work: impl FnOnce(&mut Logs, Option<&StoreError>) -> T) -> T {
+        let State { logs, end, .. } = &mut *self.0.state.lock();
+        work(logs, end.as_ref().filter(|_| self.0.stopped.is_cancelled()))
+    }
+
+    async fn read(
+        &self,
+        lease: Lease,
+        position: u64,
+        max_bytes: usize,
+    ) -> Result<Vec<Bytes>, StoreError> {
+        self.read_entries(lease, position, max_bytes).await
+    }
+
+    async fn slots(&self, span: Span) -> Result<Option<Vec<Slot>>, StoreError> {
+        self.with_slots(span, |_, slots| Ok(slots.to_vec())).await
+    }
+
+    fn append(&self, lease: Lease, entry: Entry<'_>) -> Result<u64, StoreError> {
         let length = ENTRY_HEADER_BYTES + entry.parts.iter().map(|part| part.len()).sum::<usize>();
         let cost = (COMMIT_HEADER_BYTES + length) as u64 + FOOTER_BYTES_PER_ENTRY;
         let reserve = match entry.urgency {
@@ -231,7 +191,7 @@ impl Journal {
                 StoreError::Overloaded
             });
         }
-        let log = state.leased(lease)?;
+        let log = leased(&mut state.logs, lease)?;
         let position = log.next_position;
         log.next_position += 1;
         state.promised_bytes += cost;
@@ -256,39 +216,9 @@ impl Journal {
         }
         Ok(position)
     }
-
-    pub(super) async fn durable(&self, lease: Lease, position: u64) -> Result<u64, StoreError> {
-        loop {
-            let progress = {
-                let mut state = self.0.state.lock();
-                let log = state.leased(lease)?;
-                let (end, progress) = (log.index.held().end, log.progress.clone());
-                if position < end {
-                    return Ok(end);
-                }
-                if self.0.stopped.is_cancelled() {
-                    return Err(state.end.clone().unwrap_or(StoreError::Closed));
-                }
-                progress.notified_owned()
-            };
-            progress.await;
-        }
-    }
-
-    /// Writes what is queued, and stops the writer.
-    pub(super) fn close(&self) {
-        self.0.state.lock().end.get_or_insert(StoreError::Closed);
-        self.0.has_work.notify_one();
-    }
-
-    /// Waits until the writer has stopped, and says why.
-    pub(super) async fn stopped(&self) -> StoreError {
-        self.0.stopped.cancelled().await;
-        self.0.state.lock().end.clone().unwrap_or(StoreError::Closed)
-    }
 }
 
-impl Drop for Journal {
+impl Drop for FileJournal {
     fn drop(&mut self) {
         self.close();
     }

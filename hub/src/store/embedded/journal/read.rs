@@ -5,8 +5,9 @@ use std::{io, sync::Arc};
 use bytes::Bytes;
 
 use super::{
-    Journal, Lease, LogId,
+    FileJournal, Lease, LogId,
     format::{ENTRY_HEADER_BYTES, EntryHeader, SLOT_BYTES, SegmentName, Slot, Span},
+    leased,
 };
 use crate::store::{
     StoreError,
@@ -27,8 +28,8 @@ enum Location {
     Active(SegmentName, Arc<dyn DiskFile>, Vec<Slot>),
 }
 
-impl Journal {
-    pub(in super::super) async fn read(
+impl FileJournal {
+    pub(super) async fn read_entries(
         &self,
         lease: Lease,
         position: u64,
@@ -54,33 +55,6 @@ impl Journal {
         }
     }
 
-    pub(in super::super) async fn find(
-        &self,
-        lease: Lease,
-        watermark: u64,
-    ) -> Result<u64, StoreError> {
-        let count_below =
-            move |slots: &[Slot]| slots.partition_point(|slot| slot.watermark < watermark) as u64;
-        loop {
-            let (span, first_held) = {
-                let mut state = self.0.state.lock();
-                let index = &state.leased(lease)?.index;
-                let first_held = index.held().start;
-                match index.span_with_watermark(watermark) {
-                    Some(span) => (span, first_held),
-                    None => {
-                        return Ok(first_held.max(index.recent_first + count_below(&index.recent)));
-                    }
-                }
-            };
-            if let Some(below) =
-                self.with_slots(span, move |_, slots| Ok(count_below(slots))).await?
-            {
-                return Ok(first_held.max(span.first + below));
-            }
-        }
-    }
-
     fn locate(
         &self,
         lease: Lease,
@@ -89,7 +63,7 @@ impl Journal {
     ) -> Result<Location, StoreError> {
         let mut state = self.0.state.lock();
         let (name, file) = state.active.clone();
-        let index = &state.leased(lease)?.index;
+        let index = &leased(&mut state.logs, lease)?.index;
         if !index.held().contains(&position) {
             return Err(StoreError::NotHeld(position));
         }
@@ -103,7 +77,7 @@ impl Journal {
 
     /// Runs `work` on a span's slots. It gives `None` if the segment has just been compacted away,
     /// and the span has to be looked up again.
-    async fn with_slots<T: Send + 'static>(
+    pub(super) async fn with_slots<T: Send + 'static>(
         &self,
         span: Span,
         work: impl FnOnce(&dyn DiskFile, &[Slot]) -> Result<T, StoreError> + Send + 'static,
@@ -119,15 +93,8 @@ impl Journal {
     }
 }
 
-/// The first of `slots`: at least one, and no more once `max_bytes` is reached.
 fn up_to(slots: &[Slot], max_bytes: usize) -> &[Slot] {
-    let mut bytes = 0;
-    let is_enough = |slot: &Slot| {
-        bytes += slot.length as usize - ENTRY_HEADER_BYTES;
-        bytes >= max_bytes
-    };
-    let slots = &slots[..slots.len().min(MAX_ENTRIES)];
-    slots.iter().position(is_enough).map_or(slots, |last| &slots[..=last])
+    Slot::up_to(slots, MAX_ENTRIES, max_bytes, ENTRY_HEADER_BYTES)
 }
 
 pub(super) fn read_slots(file: &dyn DiskFile, span: &Span) -> Result<Vec<Slot>, StoreError> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Journal, LogId, Shared,
+    FileJournal, LogId, Shared,
     format::{self, Footer, SEGMENT_HEADER_BYTES, SegmentName, Slot, Span},
     read::{check_entry, read_slots, runs},
     writer::is_lack_of_space,
@@ -48,7 +48,7 @@ impl Waste {
     }
 }
 
-impl Journal {
+impl FileJournal {
     /// The number of every segment, oldest first.
     pub(in super::super) fn segment_numbers(&self) -> Vec<u64> {
         let state = self.0.state.lock();

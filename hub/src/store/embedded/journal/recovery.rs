@@ -1,7 +1,7 @@
 //! Rebuilds the index at start-up, and tells a torn last write from damage.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     io,
     sync::Arc,
 };
@@ -9,7 +9,7 @@ use std::{
 use owlpost_protocol::Random;
 
 use super::{
-    LogId, LogState,
+    LogId, Logs,
     format::{
         self, COMMIT_HEADER_BYTES, EntryHeader, Footer, SEGMENT_HEADER_BYTES, SegmentName, Slot,
         Span, TRAILER_BYTES,
@@ -26,8 +26,6 @@ const MARKER: &str = "initialised";
 
 const CHUNK_BYTES: usize = 256 << 10;
 pub(super) static ZEROS: [u8; CHUNK_BYTES] = [0; CHUNK_BYTES];
-
-type Logs = HashMap<LogId, LogState>;
 
 pub(super) struct Recovered {
     pub(super) logs: Logs,

@@ -369,8 +369,6 @@ impl Drop for Writer {
         state.end.get_or_insert(StoreError::Closed);
         state.roll_request = None;
         self.shared.stopped.cancel();
-        // In order, so that a simulation repeats.
-        let logs: std::collections::BTreeMap<_, _> = state.logs.iter().collect();
-        logs.values().for_each(|log| log.progress.notify_waiters());
+        crate::store::journal::wake_all(&state.logs);
     }
 }
