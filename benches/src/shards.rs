@@ -27,7 +27,7 @@ use crate::{
 };
 
 const ACTIVE_TOPICS: usize = 100;
-const ACTIVE_PAUSE: Duration = Duration::from_millis(20);
+const ACTIVE_PAUSE: Duration = Duration::from_millis(100);
 const AT_ONCE: usize = 1000;
 const REST: Duration = Duration::from_secs(60);
 
@@ -48,6 +48,8 @@ impl Active {
                 (writing.publisher(&topic)?, reading.subscribe(&topic, "s").await?);
             let (longest, rounds) = (active.longest_micros.clone(), active.rounds.clone());
             active.tasks.spawn(async move {
+                // Spread out, so that one of them meets each pause at its start.
+                sleep(ACTIVE_PAUSE / ACTIVE_TOPICS as u32 * index as u32).await;
                 loop {
                     let start = Instant::now();
                     let id = publisher.send(vec![0; SMALL]).await?.await?.id();
@@ -68,7 +70,7 @@ impl Active {
             .rounds
             .iter()
             .zip(&before)
-            .any(|(count, before)| count.load(Relaxed) < before + 10)
+            .any(|(count, before)| count.load(Relaxed) < before + 5)
         {
             self.tasks.try_join_next().transpose()?.transpose()?;
             sleep(ACTIVE_PAUSE).await;
@@ -250,8 +252,7 @@ async fn print_zookeeper(cluster: &Deployment, topics: usize) -> Result<()> {
                 .parse::<f64>()?,
         )
     };
-    // The hubs report their traffic for two windows after it has ended.
-    sleep(Duration::from_secs(35)).await;
+
     let before = read("Received: ").await?;
     sleep(REST).await;
     print(

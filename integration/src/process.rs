@@ -196,7 +196,13 @@ impl Server {
     /// Starts a process that has ended again, on the same ports unless they are several hubs'.
     pub async fn start_again(&mut self) {
         let mut command = self.owlpost.command(&self.args);
-        command.args(["--listen", self.address(), "--http-listen", self.http_address()]);
+        let ports = [["--listen", self.address()], ["--http-listen", self.http_address()]];
+        command.args(
+            ports
+                .into_iter()
+                .filter(|[flag, _]| !self.args.iter().any(|arg| arg == flag))
+                .flatten(),
+        );
         if self.ready.contains_key("hubs") && !self.args.iter().any(|arg| arg == "--hub-listen") {
             // The ports after the first hub's may be taken, so several hubs get new ones. They bind
             // first, and on the same host could be given the proxy's.

@@ -20,16 +20,19 @@ pub(crate) enum Feature {
     Standby,
     /// Shared subscriptions, and their dead letters.
     Queues,
+    /// A new token for an attachment.
+    Renewal,
 }
 
 impl Feature {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Upgrade,
         Self::FirstRequest,
         Self::KeyedBatches,
         Self::Subjects,
         Self::Standby,
         Self::Queues,
+        Self::Renewal,
     ];
 
     /// Its word in a hello, and in the refusal of a request that needs it.
@@ -41,6 +44,7 @@ impl Feature {
             Self::Subjects => "subjects",
             Self::Standby => "standby",
             Self::Queues => "queues",
+            Self::Renewal => "renewal",
         }
     }
 }

@@ -160,6 +160,15 @@ impl Session for NativeSession {
         }
     }
 
+    fn renew(&mut self, handle: Handle, token: owlpost::Token, responder: Responder) {
+        self.reap();
+        let renewed = self.forwarder(handle).and_then(|forwarder| forwarder.renew(token));
+        let unattached = || Error::new(ErrorKind::Busy, "the attachment has yet to be made");
+        self.answer_with(responder, async move {
+            renewed.ok_or_else(unattached)?.await.map(|()| Reply::Done)
+        });
+    }
+
     fn set_paused(&mut self, handle: Handle, is_paused: bool) -> Result<(), Error> {
         self.forwarder(handle).inspect(|forwarder| forwarder.set_paused(is_paused));
         Ok(())

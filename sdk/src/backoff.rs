@@ -12,7 +12,7 @@ use crate::Random;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 
 /// Short, because it adds to the pause that an application sees when a hub comes back.
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Backoff {

@@ -88,6 +88,25 @@ impl Admission {
         self.gate.authenticate(token.cloned().or_else(|| self.gate.anonymous_token()).as_ref())
     }
 
+    /// Checks that `token` grants `operation`, and says when an attachment that this has made must then end.
+    pub fn expiry_of(
+        &self,
+        operation: &Operation,
+        token: &Token,
+    ) -> Result<Option<Instant>, Error> {
+        Ok(self
+            .gate
+            .authorize(operation, Some(token))
+            .inspect_err(|error| self.meters.refused(error.kind()))?
+            .expiry
+            .and_then(instant_of))
+    }
+
+    /// For how long `token` is still valid, if this server checks tokens.
+    pub fn time_left(&self, token: &Token) -> Option<Duration> {
+        Some(self.gate.expiry(token)?.duration_since(SystemTime::now()).unwrap_or_default())
+    }
+
     /// Checks that `token` grants `operation`, and reserves room for it.
     pub async fn admit(
         &mut self,
@@ -131,6 +150,10 @@ impl Admission {
     }
 }
 
+fn instant_of(expiry: SystemTime) -> Option<Instant> {
+    Instant::now().checked_add(expiry.duration_since(SystemTime::now()).unwrap_or_default())
+}
+
 /// How many requests one counts as, so that large ones cannot hold a hundred times the memory.
 fn weight(operation: &Operation) -> u32 {
     let items = match operation {
@@ -167,8 +190,7 @@ impl Pass {
 
     /// When that token expires, and an attachment made with it must end.
     pub fn expiry(&self) -> Option<Instant> {
-        let left = self.terms.expiry?.duration_since(SystemTime::now()).unwrap_or_default();
-        Instant::now().checked_add(left)
+        instant_of(self.terms.expiry?)
     }
 
     pub(crate) fn is_for_admin(&self) -> bool {

@@ -17,7 +17,7 @@ pub(crate) struct FrontArgs {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9080", value_parser = socket_address)]
     pub(crate) http_listen: SocketAddr,
 
-    /// Move all admin calls, the status page and /metrics to this address
+    /// Move all admin calls, the console and /metrics to this address
     #[arg(long, value_name = "ADDR", value_parser = socket_address)]
     pub(crate) admin_listen: Option<SocketAddr>,
 

@@ -103,7 +103,7 @@ fn welcome(args: &StandaloneArgs, proxy: &BoundProxy, directory: &Path) {
     let tokens = if has_keys { "demanded" } else { "not demanded" };
     let scheme = if args.security.is_tls_required() { "https" } else { "http" };
     process::tell(format_args!(
-        "Data directory: {}\nTokens: {tokens}\nStatus page: {scheme}://{}/\nNext, in another terminal:\n  \
+        "Data directory: {}\nTokens: {tokens}\nConsole: {scheme}://{}/\nNext, in another terminal:\n  \
          owlpost pub greetings hello{server}\n  owlpost sub greetings{server}",
         directory.display(),
         proxy.admin.unwrap_or(proxy.http)

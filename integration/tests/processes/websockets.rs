@@ -152,3 +152,82 @@ async fn commands_about_one_thing_take_effect_in_their_order_whatever_the_redire
         assert_eq!(heard, ["1 detached", "2 attached", "2 deleted", "3 done"]);
     }
 }
+
+#[tokio::test]
+async fn a_stream_waits_for_credit_while_its_socket_goes_on() {
+    let standalone = Standalone::start(&[]).await;
+    let (client, mut socket) = (
+        standalone.client().await,
+        standalone.web().socket("?heartbeat_seconds=1").await.ok().unwrap(),
+    );
+    publish(&client, "t", 1..=1).await;
+    assert_eq!(
+        socket.ask(json!({ "op": "subscribe", "ref": 1, "topic": "t", "credit": 0 })).await.name,
+        "attached"
+    );
+    assert_eq!(socket.next().await.unwrap().data, json!({ "event": "heartbeat", "ref": null }));
+    let mut next = async |command: Option<serde_json::Value>| {
+        if let Some(command) = command {
+            socket.send(command).await;
+        }
+        loop {
+            let event = socket.next().await.unwrap();
+            if event.name != "heartbeat" {
+                return event;
+            }
+        }
+    };
+    assert_eq!(next(Some(json!({ "op": "credit", "ref": 1, "bytes": 1 }))).await.data["id"], 1);
+    let used = next(None).await.data["bytes"].clone();
+    assert_eq!(
+        next(Some(json!({ "op": "publish", "topic": "t", "text": "" }))).await.name,
+        "published"
+    );
+    assert_eq!(next(Some(json!({ "op": "ping" }))).await.name, "done");
+    assert_eq!(next(Some(json!({ "op": "credit", "ref": 1, "bytes": used }))).await.data["id"], 2);
+}
+
+#[tokio::test]
+async fn a_new_token_renews_the_streams_that_it_grants_at_every_proxy_and_the_hub() {
+    use secrets::{Files, SECRET, everything, in_seconds, sign, token};
+
+    let files = Files::new();
+    let keys = ["--token-keys", &files.write("key", SECRET)];
+    let standalone = Standalone::start(&keys).await;
+    // The one in front checks nothing, and so relies on the others to end what is not granted.
+    let outer = owlpost().proxy(standalone.server.address()).await;
+    let check = async |web: web::Web| {
+        let short = sign(&everything(), in_seconds(4), None, SECRET);
+        let mut socket = web.socket(&format!("?access_token={short}")).await.ok().unwrap();
+        for topic in ["kept", "lost"] {
+            assert_eq!(
+                socket
+                    .ask(
+                        json!({ "op": "subscribe", "ref": topic, "topic": topic, "from": "latest" })
+                    )
+                    .await
+                    .name,
+                "attached"
+            );
+        }
+        let narrow = token(&json!({ "publish": ["*"], "subscribe": [{ "topic": "kept" }] }));
+        let left =
+            socket.ask(json!({ "op": "token", "token": narrow })).await.data["expires_in_seconds"]
+                .as_f64();
+        assert_eq!(
+            socket.next().await.unwrap().data,
+            json!({ "event": "expired", "ref": "lost", "reason": "expired" })
+        );
+        socket.send(json!({ "op": "publish", "topic": "kept", "text": "" })).await;
+        loop {
+            match &*socket.next().await.unwrap().name {
+                "message" => return left.map(|left| left > 3000.0),
+                name => assert_eq!(name, "published"),
+            }
+        }
+    };
+    assert_eq!(
+        tokio::join!(check(standalone.web()), check(web::Web::of(&outer))),
+        (Some(true), None)
+    );
+}

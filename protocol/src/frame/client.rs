@@ -56,6 +56,8 @@ pub enum ClientFrame {
     Detach(Handle, Option<EndReason>),
     /// Grants credit and acknowledges messages. It is never answered.
     Flows(Vec<Flow>),
+    /// Has an attachment last as long as this token does.
+    Renew(Handle, Token),
 }
 
 /// A frame as a server understands it.
@@ -70,6 +72,15 @@ pub enum Received {
 }
 
 impl ClientFrame {
+    /// What the server must have, or it would misread the frame.
+    pub fn features(&self) -> crate::Features {
+        match self {
+            Self::Request(operation, ..) => operation.features(),
+            Self::Renew(..) => [crate::feature::Feature::Renewal].into_iter().collect(),
+            _ => crate::Features::default(),
+        }
+    }
+
     /// Appends the frame to `buffer`.
     pub fn encode(&self, txn_id: u64, buffer: &mut WriteBuffer) {
         let (request, records) = self.to_wire(txn_id);
@@ -101,6 +112,10 @@ impl ClientFrame {
                 handle: handle.0,
                 reason: reason.map(reason_to_wire),
             }),
+            Self::Renew(handle, token) => {
+                request.token = Some(token.expose().into());
+                Extension::Renew(wire::Renew { handle: handle.0 })
+            }
             Self::Flows(flows) => {
                 let flow = |flow: &Flow| wire::flows::Flow {
                     handle: flow.handle.0,
@@ -234,6 +249,10 @@ impl Received {
                 };
                 let flows = flows.into_iter().map(flow).collect();
                 return Ok(Self::Extended(ClientFrame::Flows(flows)));
+            }
+            Extension::Renew(wire::Renew { handle }) => {
+                let token = Token::new(request.token.unwrap_or_default())?;
+                return Ok(Self::Extended(ClientFrame::Renew(Handle(handle), token)));
             }
             Extension::Ping(_) => Operation::Ping,
             Extension::Admin(call) => {

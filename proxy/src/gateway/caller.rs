@@ -1,11 +1,13 @@
 //! A client whose transport leaves admission to the gateway, and its token.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use owlpost::{Client, Error, Request, Response, Token, admin::Admin, relay::Operation};
 use owlpost_server::{Admission, Pass};
 
-use super::Gateway;
+use tokio::sync::watch;
+
+use super::{Gateway, renewal::Renewal};
 
 #[derive(Clone)]
 pub(crate) struct Caller {
@@ -13,6 +15,8 @@ pub(crate) struct Caller {
     pub(super) address: SocketAddr,
     admission: Admission,
     token: Option<Token>,
+    /// Tells its streams of each new token, if it can get one.
+    renewals: Option<watch::Sender<Token>>,
 }
 
 impl Caller {
@@ -24,14 +28,33 @@ impl Caller {
     ) -> Result<Self, Error> {
         let admission = gateway.server.admission();
         admission.authenticate(token.as_ref())?;
-        Ok(Self { gateway, address, admission, token })
+        Ok(Self { gateway, address, admission, token, renewals: None })
     }
 
-    /// Uses `token` from now on, if it is valid.
-    pub(crate) fn set_token(&mut self, token: Token) -> Result<(), Error> {
+    /// Uses `token` from now on, if it is valid. Returns the time that it has left, if the proxy checks that.
+    pub(crate) fn set_token(&mut self, token: Token) -> Result<Option<Duration>, Error> {
         self.admission.authenticate(Some(&token))?;
-        self.token = Some(token);
-        Ok(())
+        self.renewals.iter().for_each(|streams| drop(streams.send_replace(token.clone())));
+        Ok(self.admission.time_left(self.token.insert(token)))
+    }
+
+    /// A copy for a stream, which [`set_token`](Self::set_token) on this one renews.
+    pub(crate) fn for_stream(&mut self) -> Self {
+        self.renewals = self.renewals.take().or_else(|| self.token.clone().map(watch::Sender::new));
+        self.clone()
+    }
+
+    pub(super) fn renewal_of(&self, operation: &Operation) -> Option<Box<Renewal>> {
+        let mut tokens = self.renewals.as_ref()?.subscribe();
+        // One may have come since this copy was made.
+        if self.token.as_ref() != Some(&tokens.borrow()) {
+            tokens.mark_changed();
+        }
+        Some(Box::new(Renewal {
+            admission: self.admission.clone(),
+            operation: operation.clone(),
+            tokens,
+        }))
     }
 
     pub(crate) async fn admit(&mut self, operation: &Operation) -> Result<Pass, Error> {

@@ -79,6 +79,14 @@ impl Forwarder {
         self.account(|account| account.granted(credit));
     }
 
+    /// `None` if the hub has yet to answer the attach.
+    pub(crate) fn renew(
+        &self,
+        token: owlpost::Token,
+    ) -> Option<impl Future<Output = Result<(), owlpost::Error>> + use<>> {
+        Some(self.upstream.get()?.renew(token))
+    }
+
     pub(crate) fn set_paused(&self, is_paused: bool) {
         self.is_paused.store(is_paused, Relaxed);
         self.unpaused.notify_one();

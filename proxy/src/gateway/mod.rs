@@ -11,6 +11,7 @@ mod order;
 mod producer_ids;
 mod publisher;
 mod pull;
+mod renewal;
 mod stream;
 mod upstream;
 

@@ -11,9 +11,12 @@ use owlpost::{
         Work,
     },
 };
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
-use super::{Caller, Forwarder, Outlet};
+use super::{
+    Caller, Forwarder, Outlet,
+    renewal::{Renewal, until_expired},
+};
 
 /// What a client asks for. Without a subscriber id it is a reader.
 pub(crate) struct SubscribeParams {
@@ -137,6 +140,7 @@ impl SubscribeParams {
 pub(crate) struct Stream {
     forwarder: Arc<Forwarder>,
     expiry: Option<Instant>,
+    renewal: Option<Box<Renewal>>,
 }
 
 impl Stream {
@@ -154,6 +158,7 @@ impl Stream {
                 Error::new(ErrorKind::Killed, "a copy of this client has taken over").into()
             );
         }
+        let renewal = caller.renewal_of(&operation);
         let (expiry, started) = (
             pass.expiry(),
             caller.gateway.attach(Request::new(operation).with_token(pass.token())),
@@ -176,7 +181,7 @@ impl Stream {
         }
         // A stock hub does not say where delivery starts, and goes on from the last message passed.
         progress.position.id = attached.next_id.checked_sub(1).unwrap_or(progress.position.id);
-        Ok((Self { forwarder, expiry }, attached, progress))
+        Ok((Self { forwarder, expiry, renewal }, attached, progress))
     }
 
     /// Awaits `greeting`, and then forwards deliveries until the attachment ends, its token expires or
@@ -188,7 +193,9 @@ impl Stream {
         greeting: impl Future<Output = ()>,
         stop: impl Future<Output = Option<EndReason>>,
     ) -> Option<EndReason> {
-        let expired = self.expiry.map(|expiry| Box::pin(sleep_until(expiry)));
+        let has_token = self.expiry.is_some() || self.renewal.is_some();
+        let expired =
+            has_token.then(|| Box::pin(until_expired(self.expiry, self.renewal, &self.forwarder)));
         let forward = async {
             greeting.await;
             self.forwarder.run(outlet).await

@@ -14,8 +14,10 @@ use super::{history::to_json, renderings::Renderings, work};
 #[derive(Debug)]
 pub(super) enum Queued {
     Event(Event),
-    /// The progress is that before these, so it shows a gap.
-    Messages(Progress, Batch),
+    /// The progress is that before these, so it shows a gap. The number is credit that the client is to be told it has used.
+    Messages(Progress, Batch, u32),
+    /// From now on the client wants a heartbeat at least this often.
+    Heartbeats(std::time::Duration),
 }
 
 /// What is queued, and whom it is for. Boxed, since even an idle queue has room for one.
@@ -36,15 +38,29 @@ impl Queued {
         renderings: &Renderings,
         mut take: impl FnMut(Event<&str>),
     ) {
-        let (before, batch) = match self {
+        let (progress, batch, used) = match self {
             Self::Event(event) => return take(event.borrowed()),
-            Self::Messages(worker, batch) if batch.leases.is_some() => {
-                return work::jobs(worker, batch).for_each(|job| {
-                    take(Event { name: Event::MESSAGE, id: None, data: &to_json(&job) })
-                });
-            }
-            Self::Messages(before, batch) => (before, batch),
+            Self::Heartbeats(_) => return,
+            Self::Messages(progress, batch, used) => (progress, batch, *used),
         };
+        if batch.leases.is_some() {
+            work::jobs(progress, batch).for_each(|job| {
+                take(Event { name: Event::MESSAGE, id: None, data: &to_json(&job) })
+            });
+        } else {
+            Self::for_each_message(progress, batch, renderings, &mut take);
+        }
+        if used > 0 {
+            take(Event::new("used", json!({ "bytes": used })).borrowed());
+        }
+    }
+
+    fn for_each_message(
+        before: &Progress,
+        batch: &Batch,
+        renderings: &Renderings,
+        mut take: impl FnMut(Event<&str>),
+    ) {
         let (first, last) = (before.position.id + 1, batch.first_id - 1);
         let (write_id, mut event_id) = (before.writer(), String::new());
         let note = match batch {

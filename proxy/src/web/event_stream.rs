@@ -10,6 +10,7 @@ use owlpost_server::{Dropped, http::Peer};
 use tokio::time::timeout;
 
 use super::{
+    allowance::Allowance,
     event::{Addressed, Event, Queued},
     queue,
 };
@@ -17,6 +18,8 @@ use crate::gateway::{Caller, Failure, Gateway, Outlet, Stream, SubscribeParams, 
 
 /// JSON is several times the size of small messages, and a piece is rendered all at once.
 const PIECE_LIMITS: (u64, u64) = (256, 32 << 10);
+
+const MESSAGE_OVERHEAD_BYTES: u64 = 128;
 
 /// Attaches. The returned future then sends events to `queue`, each with `tag`, until the attachment
 /// ends or `stop` ends it: with a reason, or with none if the client has asked.
@@ -26,12 +29,13 @@ pub(super) async fn open<T: Clone + Send + Sync, S: Future<Output = Option<EndRe
     params: SubscribeParams,
     queue: queue::Sender<Addressed<T>>,
     tag: T,
+    allowance: Option<Arc<Allowance>>,
     stop: S,
 ) -> Result<impl Future<Output = ()> + use<T, S>, Failure> {
     let (gateway, is_standby) = (caller.gateway.clone(), params.mode == Some(Mode::Standby));
     let (stream, attached, progress) = Stream::open(caller, params).await?;
     let (greeting, greeted) = (Event::attached(progress, &attached).to(tag.clone()), queue.clone());
-    let mut outlet = WebOutlet { gateway, peer, queue, permit: None, tag, progress };
+    let mut outlet = WebOutlet { gateway, peer, queue, permit: None, allowance, tag, progress };
     Ok(async move {
         // Boxed, or an idle stream's task would keep the room that this takes.
         let greet = Box::pin(async move { greeted.send(greeting).await });
@@ -57,6 +61,7 @@ struct WebOutlet<T> {
     peer: Peer,
     queue: queue::Sender<Addressed<T>>,
     permit: Option<queue::Place>,
+    allowance: Option<Arc<Allowance>>,
     tag: T,
     progress: Progress,
 }
@@ -67,12 +72,18 @@ impl<T: Clone + Send + Sync> Outlet for WebOutlet<T> {
     }
 
     fn try_ready(&mut self) -> bool {
+        if self.allowance.as_ref().is_some_and(|allowance| !allowance.has_some()) {
+            return false;
+        }
         self.permit = self.queue.try_reserve();
         self.permit.is_some()
     }
 
     /// In HTTP/2 a client can leave one stream unread while its socket stays healthy.
     async fn ready(&mut self) -> Result<(), EndReason> {
+        if let Some(allowance) = &self.allowance {
+            allowance.wait_for_some().await;
+        }
         let patience = self.gateway.config.server.stall_timeout;
         let Ok(permit) = timeout(2 * patience, self.queue.reserve()).await else {
             let (meters, peer) = (self.gateway.server.meters(), self.peer.address());
@@ -102,7 +113,10 @@ impl<T: Clone + Send + Sync> Outlet for WebOutlet<T> {
         if piece.leases.is_none() {
             self.progress.position.id = piece.end_id() - 1;
         }
-        self.queue.put(permit, Box::new((self.tag.clone(), Queued::Messages(before, piece))));
+        // A small message takes far more of the client's memory than its bytes.
+        let cost = piece.cost() + MESSAGE_OVERHEAD_BYTES * piece.records.count();
+        let used = self.allowance.as_ref().map_or(0, |allowance| allowance.spend(cost));
+        self.queue.put(permit, Box::new((self.tag.clone(), Queued::Messages(before, piece, used))));
     }
 
     fn hang_up(&self) {

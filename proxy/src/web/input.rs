@@ -135,3 +135,14 @@ impl FromRequestParts<Web> for GivenKey {
         Ok(Self(first.map(IdempotencyKey::new).transpose()?))
     }
 }
+
+/// Checks `heartbeat_seconds`.
+pub(super) fn heartbeat(
+    asked: Option<std::time::Duration>,
+) -> Result<Option<std::time::Duration>, Error> {
+    if asked.is_some_and(|asked| asked.as_secs() < 1) {
+        Err(invalid("`heartbeat_seconds` must be at least 1"))
+    } else {
+        Ok(asked)
+    }
+}

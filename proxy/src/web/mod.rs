@@ -1,6 +1,7 @@
 //! Translates HTTP, server-sent events and WebSocket to the gateway.
 
 pub(crate) mod admin;
+mod allowance;
 mod body;
 mod caller;
 mod envelope;
@@ -40,7 +41,7 @@ use crate::gateway::Gateway;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Audience {
     Clients,
-    /// They get the clients' routes too, which the status page uses.
+    /// They get the clients' routes too, which the console uses.
     Operators,
 }
 
@@ -82,11 +83,11 @@ impl Web {
             .route("/v1/topics/{topic}/subscriptions/{id}/settle", post(work::settle))
             .route("/v1/topics/{topic}/subscriptions/{id}", delete(messages::unsubscribe))
             .route("/v1/ws", stream(get(socket::upgrade)));
-        let mut unguarded = http::health(self.readiness.clone()).merge(pages::openapi());
+        let mut unguarded = http::health(self.readiness.clone()).merge(pages::for_clients());
         if audience == Audience::Operators {
             routes = routes.merge(admin::routes());
             let metrics = http::metrics(self.gateway.config.server.metrics.clone());
-            unguarded = unguarded.merge(pages::status()).merge(metrics);
+            unguarded = unguarded.merge(pages::console()).merge(metrics);
         }
         let routes = routes.route_layer(middleware::from_fn(query::read));
         http::with_fallbacks(routes.with_state(self.clone()).merge(unguarded))

@@ -34,6 +34,9 @@ pub(super) async fn guard(
     let verdict =
         judge(&gateway.config, request.uri(), request.headers(), host.unwrap_or_default());
     let is_api = request.uri().path().starts_with("/v1/");
+    // A page that is not allowed can then load the client, and learn why its WebSocket is refused.
+    let is_for_any_page = request.uri().path() == "/owlpost.js"
+        || (request.uri().path() == "/v1/ws" && verdict.is_err());
     let mut response = match &verdict {
         Err(why) if is_api => {
             gateway.server.meters().refused(ErrorKind::Forbidden);
@@ -47,7 +50,9 @@ pub(super) async fn guard(
     let headers = response.headers_mut();
     headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    if let Ok(Some(origin)) = verdict {
+    if is_for_any_page {
+        headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
+    } else if let Ok(Some(origin)) = verdict {
         headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         headers.insert(VARY, HeaderValue::from_static("origin"));
         let exposed = HeaderValue::from_static(

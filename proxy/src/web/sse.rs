@@ -22,7 +22,7 @@ use super::{
     Web,
     event::Event,
     event_stream,
-    input::{self, Segments, invalid},
+    input::{self, Segments},
     new_message, output,
     query::Query,
     queue,
@@ -84,7 +84,8 @@ async fn open(
     let mut start = retry(RETRY_MILLIS);
     let (queue, queued) = queue::bounded(1);
     let stop = gateway.server.turn().come().map(|()| Some(EndReason::ShuttingDown));
-    let events = match event_stream::open(caller, peer.clone(), params, queue, (), stop).await {
+    let events = match event_stream::open(caller, peer.clone(), params, queue, (), None, stop).await
+    {
         Ok(events) => events,
         Err(Failure::Passing(error, id)) => {
             let mut only = if id.is_some() { retry(RESEND_MILLIS) } else { start };
@@ -167,11 +168,10 @@ struct Heartbeat {
 
 impl Heartbeat {
     fn new(caller: &Caller, query: &Query) -> Result<Self, Error> {
-        let (usual, asked) =
-            (caller.gateway.config.web_heartbeat, query.seconds("heartbeat_seconds")?);
-        if asked.is_some_and(|asked| asked < Duration::from_secs(1)) {
-            return Err(invalid("`heartbeat_seconds` must be at least 1"));
-        }
+        let (usual, asked) = (
+            caller.gateway.config.web_heartbeat,
+            input::heartbeat(query.seconds("heartbeat_seconds")?)?,
+        );
         Ok(Self {
             interval: asked.map_or(usual, |asked| asked.min(usual)),
             is_event: asked.is_some(),

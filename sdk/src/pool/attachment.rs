@@ -11,7 +11,7 @@ use owlpost_protocol::{Attached, Batch, Handle};
 use parking_lot::Mutex;
 
 use super::connection::Connection;
-use crate::{EndReason, MessageId};
+use crate::{EndReason, Error, ErrorKind, MessageId, Token};
 
 /// Deliveries that have arrived and not been taken. The credit granted bounds them.
 #[derive(Debug, Default)]
@@ -151,6 +151,18 @@ impl Attachment {
             if let Some(exchange) = exchange {
                 let _ = exchange.response().await;
             }
+        }
+    }
+
+    /// Has the attachment last as long as `token` does, in place of the one that it was made with.
+    ///
+    /// # Errors
+    /// If the token does not grant it, the server is too old, or the attachment has ended. It then keeps its token.
+    pub fn renew(&self, token: Token) -> impl Future<Output = Result<(), Error>> + Send + use<> {
+        let exchange = self.registration.connection.renew(self.registration.handle, token);
+        async move {
+            let ended = || Error::new(ErrorKind::NotFound, "the attachment has ended");
+            exchange.ok_or_else(ended)?.response().await.map(drop)
         }
     }
 

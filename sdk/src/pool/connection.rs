@@ -69,10 +69,7 @@ impl State {
     /// Queues `frame`, or fails its transaction if the server could not take all of it.
     fn queue(&mut self, txn_id: u64, frame: ClientFrame, server: &str) {
         let Some(features) = self.features else { return self.early.push((txn_id, frame)) };
-        let needed = match &frame {
-            ClientFrame::Request(operation, ..) => operation.features(),
-            _ => Features::default(),
-        };
+        let needed = frame.features();
         let queued = features
             .check(needed, server)
             .and_then(|()| frame.try_encode(txn_id, &mut self.buffer));
@@ -218,6 +215,23 @@ impl Connection {
             }
             state.queue(0, frame, &self.address);
             None
+        })?;
+        Some(Exchange {
+            connection: self.clone(),
+            txn_id,
+            reply,
+            registration: None,
+            deadline: None,
+        })
+    }
+
+    /// `None` if the attachment has ended.
+    pub(super) fn renew(self: &Arc<Self>, handle: Handle, token: crate::Token) -> Option<Exchange> {
+        let (txn_id, reply) = self.state.write(|state| {
+            state
+                .inboxes
+                .contains_key(&handle)
+                .then(|| state.begin(ClientFrame::Renew(handle, token), None, &self.address))
         })?;
         Some(Exchange {
             connection: self.clone(),

@@ -115,6 +115,11 @@ impl Gate {
         self.claims(checks, token)?.check_time(SystemTime::now()).map(drop)
     }
 
+    /// When a valid token expires.
+    pub(crate) fn expiry(&self, token: &Token) -> Option<SystemTime> {
+        self.claims(self.checks.as_ref()?, Some(token)).ok()?.check_time(SystemTime::now()).ok()?
+    }
+
     fn judge_insider(&self, token: Option<&Token>) -> Option<Result<(), Error>> {
         self.insiders.as_ref()?.judge(token?)
     }

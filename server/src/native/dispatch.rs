@@ -133,6 +133,7 @@ impl<S: Session> Dispatcher<S> {
                 let responder = (txn_id != 0).then(|| self.channel.responder(txn_id, None, None));
                 self.detach(handle, reason, responder);
             }
+            ClientFrame::Renew(handle, token) => self.renew(txn_id, handle, token).await?,
             ClientFrame::Flows(flows) => {
                 let table = self.channel.table();
                 let with_topic = |flow: Flow| Some((table.get(flow.handle)?.topic.clone(), flow));
@@ -214,6 +215,21 @@ impl<S: Session> Dispatcher<S> {
         Ok(())
     }
 
+    async fn renew(&mut self, txn_id: u64, handle: Handle, token: Token) -> Result<(), Error> {
+        // It waits for room as any request does, since a proxy has to ask its hub.
+        let pass = self.admission.admit(&Operation::Ping, Some(token.clone())).await?;
+        let request = self.channel.table().get(handle).map(|entry| entry.request.clone());
+        if let Some(request) =
+            request.ok_or_else(|| Error::new(ErrorKind::NotFound, "the attachment has ended"))?
+        {
+            let expiry = self.admission.expiry_of(&request, &token)?;
+            self.channel.table().set_expiry(handle, expiry);
+            self.next_expiry = self.next_expiry.into_iter().chain(expiry).min();
+        }
+        self.session.renew(handle, token, self.channel.responder(txn_id, None, Some(pass)));
+        Ok(())
+    }
+
     /// Enters the attachment that `operation` asks for into the table. Entered this early, it is
     /// detached even if the channel closes before the answer.
     fn register(
@@ -229,6 +245,7 @@ impl<S: Session> Dispatcher<S> {
         {
             attach.peer = Some(self.channel.peer());
         }
+        let request = expiry.filter(|_| self.is_extended).map(|_| Box::new(operation.clone()));
         let (handle, subscriber) = match operation {
             Operation::Attach(attach) if !self.is_extended => {
                 self.last_stock_handle += 1;
@@ -237,7 +254,7 @@ impl<S: Session> Dispatcher<S> {
             _ => (Handle(txn_id), None),
         };
         let limit = self.server.config().max_attachments_per_connection;
-        self.channel.table().insert(handle, Entry { topic, subscriber, expiry }, limit)?;
+        self.channel.table().insert(handle, Entry { topic, subscriber, expiry, request }, limit)?;
         self.next_expiry = self.next_expiry.into_iter().chain(expiry).min();
         Ok(Some(handle))
     }

@@ -1,6 +1,6 @@
 //! What a server does with a channel's requests.
 
-use owlpost_protocol::{EndReason, Error, Handle, Operation, Topic, frame::Flow};
+use owlpost_protocol::{EndReason, Error, Handle, Operation, Reply, Token, Topic, frame::Flow};
 
 use crate::Responder;
 
@@ -36,6 +36,11 @@ pub trait Session: Send + 'static {
         reason: Option<EndReason>,
         responder: Option<Responder>,
     );
+
+    /// Is told of an attachment's new token, which this server has accepted.
+    fn renew(&mut self, _: Handle, _: Token, responder: Responder) {
+        responder.send(Ok(Reply::Done));
+    }
 
     /// Pauses or resumes a stock client's deliveries.
     fn set_paused(&mut self, handle: Handle, paused: bool) -> Result<(), Error>;

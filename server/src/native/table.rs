@@ -14,6 +14,8 @@ pub(crate) struct Entry {
     pub(crate) subscriber: Option<SubscriberId>,
     /// When its token expires.
     pub(crate) expiry: Option<Instant>,
+    /// What made it, if it has a token that can be renewed. The next must grant this too.
+    pub(crate) request: Option<Box<owlpost_protocol::Operation>>,
 }
 
 impl Entry {
@@ -64,6 +66,14 @@ impl Table {
 
     pub(crate) fn named(&self, name: &SubscriptionName) -> &[Handle] {
         self.by_name.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn set_expiry(&mut self, handle: Handle, expiry: Option<Instant>) {
+        let Some(entry) = self.entries.get_mut(&handle) else { return };
+        if let Some(former) = std::mem::replace(&mut entry.expiry, expiry) {
+            self.expiries.remove(&(former, handle));
+        }
+        self.expiries.extend(expiry.map(|expiry| (expiry, handle)));
     }
 
     pub(crate) fn first_to_expire(&self) -> Option<(Instant, Handle)> {

@@ -23,8 +23,8 @@ use crate::{
     topic::{Backlog, Exit, is_to_leave},
 };
 
-/// Two shards are handed over at a time. More would only make each one's clients wait longer.
-const TURNS_OF_A_SHARD: u32 = MAX_HANDOVERS as u32 / 2;
+/// Shards are handed over in about this many rounds. More at a time would only make each one's clients wait longer.
+const HANDOVER_ROUNDS: u32 = 32;
 
 pub(in crate::ownership) async fn hold(record: TopicRecord<'_>, shard: Arc<HeldShard>) {
     let TopicRecord { ownership, topic: name } = record;
@@ -42,7 +42,9 @@ pub(in crate::ownership) async fn hold(record: TopicRecord<'_>, shard: Arc<HeldS
             () = ownership.stopping.cancelled() => (EndReason::ShuttingDown, None),
             () = is_wanted.notified() => (EndReason::Moved, wanted_on.lock().take()),
         };
-        _turn = holding::turn_to_hand_over(ownership, TURNS_OF_A_SHARD).await;
+        let at_a_time = ownership.shards.load(Relaxed).div_ceil(HANDOVER_ROUNDS).max(1);
+        _turn =
+            holding::turn_to_hand_over(ownership, (MAX_HANDOVERS as u32).div_ceil(at_a_time)).await;
         (reason, choose_successor(record, to).await)
     };
     let attend = async {

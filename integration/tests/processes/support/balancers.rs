@@ -37,7 +37,10 @@ pub(crate) struct Vip {
 
 impl Vip {
     /// The proxies must have `--proxy-protocol`.
-    pub(crate) async fn haproxy(proxies: &[Server; 2], adjust: fn(String) -> String) -> Self {
+    pub(crate) async fn haproxy(
+        proxies: &[Server; 2],
+        adjust: impl FnOnce(String) -> String,
+    ) -> Self {
         let mut vip = Self::new();
         let config = haproxy_config(&vip.door.native, &vip.door.web.address, proxies);
         vip.files.write("haproxy.cfg", adjust(config));

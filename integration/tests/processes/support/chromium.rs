@@ -39,6 +39,8 @@ impl Chromium {
             "--disable-background-networking",
             "--disable-component-update",
             "--no-proxy-server",
+            // Each test makes its own authority.
+            "--ignore-certificate-errors",
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*",
             &format!("--user-data-dir={}", profile.path("profile")),
         ];
@@ -65,6 +67,40 @@ impl Chromium {
 
     pub(crate) async fn switch_to(&self, tab: &Value) {
         self.command("window", json!({ "handle": tab })).await;
+    }
+
+    /// Freezes the current tab as a browser does one in the background, or ends that.
+    pub(crate) async fn set_frozen(&self, is_frozen: bool) {
+        self.devtools(
+            "Page.setWebLifecycleState",
+            json!({ "state": if is_frozen { "frozen" } else { "active" } }),
+        )
+        .await;
+    }
+
+    pub(crate) async fn devtools(&self, command: &str, params: Value) -> Value {
+        self.command("goog/cdp/execute", json!({ "cmd": command, "params": params })).await
+    }
+
+    /// Presses each key in turn, in whatever has the focus.
+    pub(crate) async fn press(&self, keys: &str) {
+        let strokes = keys
+            .chars()
+            .flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({ "type": kind, "value": key })));
+        let actions =
+            json!([{ "type": "key", "id": "keyboard", "actions": strokes.collect::<Vec<_>>() }]);
+        self.command("actions", json!({ "actions": actions })).await;
+    }
+
+    /// Waits until `script` returns `wanted`.
+    pub(crate) async fn until(&self, script: &str, wanted: Value) {
+        let last = std::cell::RefCell::new(None);
+let look = async || {
+let found = self.run(&format!("return {script}")).await;
+if found != wanted && last.replace(Some(found.clone())).as_ref() != Some(&found) { println!("{script} is {found}, and not yet {wanted}"); }
+(found == wanted).then_some(())
+};
+eventually(look).await;
     }
 
     pub(crate) async fn run(&self, script: &str) -> Value {

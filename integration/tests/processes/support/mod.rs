@@ -6,6 +6,7 @@ pub(crate) mod follower;
 pub(crate) mod hedwig;
 pub(crate) mod java;
 pub(crate) mod secrets;
+pub(crate) mod site;
 pub(crate) mod web;
 
 use std::{

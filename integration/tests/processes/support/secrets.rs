@@ -67,10 +67,12 @@ impl Authority {
 
     /// A certificate for `localhost`, and its key.
     pub(crate) fn issue(&self) -> (String, String) {
-        let (params, key) = (
-            CertificateParams::new(["localhost".to_owned()]).unwrap(),
-            KeyPair::generate().unwrap(),
-        );
+        self.issue_for("localhost")
+    }
+
+    pub(crate) fn issue_for(&self, host: &str) -> (String, String) {
+        let (params, key) =
+            (CertificateParams::new([host.to_owned()]).unwrap(), KeyPair::generate().unwrap());
         (params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
     }
 

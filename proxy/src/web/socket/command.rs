@@ -26,7 +26,9 @@ pub(super) type Reference = Arc<Value>;
 pub(super) enum Command {
     Publish(Publish),
     Batch(Publish),
-    Subscribe(Box<SubscribeParams>),
+    Subscribe(Box<SubscribeParams>, Pacing),
+    /// Adds to that of the subscribe that had the same reference.
+    Credit(i32),
     Pull(Box<SubscribeParams>),
     /// Ends the subscribe or the pull that had the same reference.
     Detach,
@@ -36,6 +38,13 @@ pub(super) enum Command {
     Call(Operation),
     Token(Token),
     Ping,
+}
+
+/// What a subscribe asks of the socket.
+#[derive(Clone, Copy)]
+pub(super) struct Pacing {
+    pub(super) credit: Option<i32>,
+    pub(super) heartbeat: Option<std::time::Duration>,
 }
 
 #[derive(Deserialize)]
@@ -51,6 +60,9 @@ enum Typed {
     Pull(AboutSubscription),
     Settle(AboutSubscription),
     Detach {},
+    Credit {
+        bytes: u32,
+    },
     History {
         topic: String,
         from: Option<Value>,
@@ -124,6 +136,8 @@ struct SubscribeFields {
     presence: Option<Value>,
     will: Option<Value>,
     grace_seconds: Option<f64>,
+    credit: Option<i32>,
+    heartbeat_seconds: Option<f64>,
     #[serde(flatten)]
     work: WorkFields,
 }
@@ -165,7 +179,12 @@ fn check(typed: Typed) -> Result<Command, Error> {
         Typed::Batch { topic, messages, idempotency_key } => {
             Command::Batch(messages::batch_of(Topic::new(topic)?, messages, key(idempotency_key)?)?)
         }
-        Typed::Subscribe(fields) => Command::Subscribe(Box::new(subscribe(*fields)?)),
+        Typed::Subscribe(fields) => {
+            let heartbeat = input::heartbeat(span("heartbeat_seconds", fields.heartbeat_seconds)?)?;
+            let pacing = Pacing { credit: fields.credit, heartbeat };
+            Command::Subscribe(Box::new(subscribe(*fields)?), pacing)
+        }
+        Typed::Credit { bytes } => Command::Credit(bytes.try_into().unwrap_or(i32::MAX)),
         Typed::Pull(command) => {
             let (topic, subscriber, fields) = command.read::<PullFields>()?;
             Command::Pull(Box::new(fields.into_params(topic, subscriber)?))

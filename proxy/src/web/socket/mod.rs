@@ -34,8 +34,10 @@ use tungstenite::handshake::server::create_response_with_body;
 use super::{
     Web,
     caller::peer_of,
-    event::{Addressed, Event},
-    output, queue,
+    event::{Addressed, Event, Queued},
+    input, output,
+    query::Query,
+    queue,
 };
 use crate::gateway::Caller;
 
@@ -64,6 +66,7 @@ impl Writer {
 pub(super) async fn upgrade(
     State(web): State<Web>,
     caller: Caller,
+    query: Query,
     request: Request,
 ) -> Result<Response, Refusal> {
     let response = create_response_with_body(&request, Body::empty).map_err(|cause| {
@@ -73,6 +76,9 @@ pub(super) async fn upgrade(
     let upgraded = hyper::upgrade::on(request);
     // Boxed, since a task keeps room for its captures beside each copy that it moves them to.
     let (queue, queued) = queue::bounded(QUEUE);
+    if let Some(interval) = input::heartbeat(query.seconds("heartbeat_seconds")?)? {
+        queue.send(Box::new((Reference::default(), Queued::Heartbeats(interval)))).await;
+    }
     let session = Box::new(Session::new(caller, peer.clone(), queue));
     web.sockets.clone().spawn(async move {
         let Ok(socket) = upgraded.await else { return };
@@ -184,17 +190,33 @@ async fn write(
     peer: &Peer,
     mut queued: queue::Receiver<Addressed<Reference>>,
 ) -> io::Result<()> {
-    let heartbeat = web.gateway.config.web_heartbeat;
-    let mut pings = interval_at(Instant::now() + heartbeat, heartbeat);
-    pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let every = |period| {
+        let mut ticks = interval_at(Instant::now() + period, period);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        ticks
+    };
+    let (mut pings, mut wants_heartbeats) = (every(web.gateway.config.web_heartbeat), false);
     loop {
         let frames = tokio::select! {
             biased;
-            _ = pings.tick() => frames::control(Control::Ping, &[]),
+            _ = pings.tick() => {
+                let mut frames = frames::control(Control::Ping, &[]);
+                // A script does not see pings.
+                if wants_heartbeats {
+                    push(&mut frames, Event { name: "heartbeat", id: None, data: "{}" }, "null");
+                }
+                frames
+            }
             next = queued.recv() => {
                 let Some(first) = next else { return Ok(()) };
                 let (mut frames, mut next) = (Vec::new(), Some(first));
                 while let Some(addressed) = next {
+                    if let Queued::Heartbeats(interval) = addressed.1 {
+                        wants_heartbeats = true;
+                        if interval < pings.period() {
+                            pings = every(interval);
+                        }
+                    }
                     let reference = addressed.0.to_string();
                     addressed.1.for_each_event(&web.renderings, |event| push(&mut frames, event, &reference));
                     next = if frames.len() < GATHERED_BYTES { queued.try_recv() } else { None };

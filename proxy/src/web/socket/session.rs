@@ -17,11 +17,12 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::command::{Command, Reference};
+use super::command::{Command, Pacing, Reference};
 use crate::{
     gateway::{Caller, Failure, Order, OrderedPublisher, REQUEST_DEADLINE, SubscribeParams},
     web::{
-        event::{Addressed, Event},
+        allowance::Allowance,
+        event::{Addressed, Event, Queued},
         event_stream, history, messages, queue, work,
     },
 };
@@ -36,7 +37,7 @@ fn weight(command: &Result<Command, Error>) -> u32 {
         Ok(Command::Call(Operation::Settle(settle))) => {
             (1 + settle.verdicts.len() as u32 / 32).min(MAX_PENDING as u32)
         }
-        Ok(Command::Subscribe(params) | Command::Pull(params)) => {
+        Ok(Command::Subscribe(params, _) | Command::Pull(params)) => {
             1 + params.filters.len() as u32 / 8 + 8 * u32::from(params.presence.is_some())
         }
         _ => 1,
@@ -44,7 +45,12 @@ fn weight(command: &Result<Command, Error>) -> u32 {
 }
 
 type Answer = BoxFuture<'static, Result<Event, Error>>;
-type Stop = oneshot::Sender<Option<EndReason>>;
+
+/// The session's hold on a subscribe or a pull.
+struct Control {
+    stop: oneshot::Sender<Option<EndReason>>,
+    allowance: Option<Arc<Allowance>>,
+}
 
 pub(super) struct Session {
     caller: Caller,
@@ -52,7 +58,7 @@ pub(super) struct Session {
     queue: queue::Sender<Addressed<Reference>>,
     answers: JoinSet<()>,
     streams: JoinSet<Reference>,
-    stops: HashMap<Reference, Stop>,
+    controls: HashMap<Reference, Control>,
     /// Of the commands about each subscription.
     order: Order<(Topic, SubscriberId)>,
     /// Once it has published.
@@ -85,7 +91,7 @@ impl Session {
             queue,
             answers: JoinSet::new(),
             streams: JoinSet::new(),
-            stops: HashMap::new(),
+            controls: HashMap::new(),
             order: Order::default(),
             room: Arc::new(Semaphore::new(MAX_PENDING)),
         }
@@ -115,13 +121,23 @@ impl Session {
                     history::value_json(caller, topic, &subject).await
                 })))
             }
-            Ok(Command::Subscribe(params)) => {
-                self.subscribe(reference.clone(), *params, &mut permit).map(|()| None)
+            Ok(Command::Subscribe(params, pacing)) => {
+                if let Some(interval) = pacing.heartbeat {
+                    self.queue
+                        .send(Box::new((reference.clone(), Queued::Heartbeats(interval))))
+                        .await;
+                }
+                self.subscribe(reference.clone(), *params, pacing, &mut permit).map(|()| None)
             }
+            Ok(Command::Credit(bytes)) => self.grant(&reference, bytes).map(|()| None),
             Ok(Command::Pull(params)) => self.pull(reference.clone(), *params).map(|()| None),
             Ok(Command::Detach) => self.detach(&reference).map(|()| None),
             Ok(Command::Call(operation)) => self.call(operation).await.map(Some),
-            Ok(Command::Token(token)) => self.caller.set_token(token).map(|()| Some(now(done()))),
+            Ok(Command::Token(token)) => self.caller.set_token(token).map(|left| {
+                let fields = left
+                    .map_or(json!({}), |left| json!({ "expires_in_seconds": left.as_secs_f64() }));
+                Some(now(Event::new("done", fields)))
+            }),
             Ok(Command::Ping) => Ok(Some(now(done()))),
             Err(error) => Err(error),
         };
@@ -136,7 +152,7 @@ impl Session {
 
     /// Ends the streams, and waits until they have said so and every command has been answered.
     pub(super) async fn finish(mut self, reason: EndReason) {
-        for (_, stop) in self.stops.drain() {
+        for (_, Control { stop, .. }) in self.controls.drain() {
             let _ = stop.send(Some(reason));
         }
         tokio::join!(self.streams.join_all(), self.answers.join_all());
@@ -146,8 +162,8 @@ impl Session {
         while self.answers.try_join_next().is_some() {}
 
         while let Some(Ok(reference)) = self.streams.try_join_next() {
-            if self.stops.get(&reference).is_some_and(Stop::is_closed) {
-                self.stops.remove(&reference);
+            if self.controls.get(&reference).is_some_and(|control| control.stop.is_closed()) {
+                self.controls.remove(&reference);
             }
         }
     }
@@ -208,8 +224,9 @@ impl Session {
     fn add_stream(
         &mut self,
         reference: &Reference,
+        allowance: Option<Arc<Allowance>>,
     ) -> Result<impl Future<Output = Option<EndReason>> + use<>, Error> {
-        if self.stops.get(reference).is_some_and(|stop| !stop.is_closed()) {
+        if self.controls.get(reference).is_some_and(|control| !control.stop.is_closed()) {
             return Err(Error::new(
                 ErrorKind::Invalid,
                 "another subscribe or pull on this socket has this `ref`",
@@ -224,14 +241,14 @@ impl Session {
             return Err(Error::new(ErrorKind::LimitReached, why));
         }
         let (stop, stopped) = oneshot::channel();
-        self.stops.insert(reference.clone(), stop);
+        self.controls.insert(reference.clone(), Control { stop, allowance });
         Ok(stopped.map(|stop| stop.unwrap_or(Some(EndReason::Disconnected))))
     }
 
     /// It may wait for long, so it counts as a stream, and not against the commands that await their answers.
     fn pull(&mut self, reference: Reference, params: SubscribeParams) -> Result<(), Error> {
         let (stop, caller, queue, peer) = (
-            self.add_stream(&reference)?,
+            self.add_stream(&reference, None)?,
             self.caller.clone(),
             self.queue.clone(),
             self.peer.clone(),
@@ -257,11 +274,15 @@ impl Session {
         &mut self,
         reference: Reference,
         params: SubscribeParams,
+        pacing: Pacing,
         permit: &mut Option<OwnedSemaphorePermit>,
     ) -> Result<(), Error> {
+        let allowance = pacing.credit.map(|_| Arc::<Allowance>::default());
+        allowance.iter().zip(pacing.credit).for_each(|(allowance, bytes)| allowance.grant(bytes));
         // A failure drops this, so the reference is free again by the time that the client hears.
-        let stop = self.add_stream(&reference)?;
-        let (caller, queue, tag) = (self.caller.clone(), self.queue.clone(), reference.clone());
+        let stop = self.add_stream(&reference, allowance.clone())?;
+        let (caller, queue, tag) =
+            (self.caller.for_stream(), self.queue.clone(), reference.clone());
         let subscription =
             params.subscriber.clone().map(|subscriber| (params.topic.clone(), subscriber));
         let place = subscription.map(|subscription| self.order.join(subscription, None));
@@ -273,8 +294,16 @@ impl Session {
                 place.in_turn(async {}).await;
             }
 
-            let opened =
-                event_stream::open(caller, peer, params, queue.clone(), tag.clone(), stop).await;
+            let opened = event_stream::open(
+                caller,
+                peer,
+                params,
+                queue.clone(),
+                tag.clone(),
+                allowance,
+                stop,
+            )
+            .await;
             drop(place);
             match opened {
                 Ok(events) => Some(events),
@@ -288,8 +317,17 @@ impl Session {
         Ok(())
     }
 
+    /// Credit for a stream that has just ended is no mistake.
+    fn grant(&self, reference: &Reference, bytes: i32) -> Result<(), Error> {
+        let Some(Control { allowance, .. }) = self.controls.get(reference) else { return Ok(()) };
+        let unpaced =
+            || Error::new(ErrorKind::Invalid, "the subscribe with this `ref` had no `credit`");
+        allowance.as_ref().map(|allowance| allowance.grant(bytes)).ok_or_else(unpaced)
+    }
+
     fn detach(&mut self, reference: &Reference) -> Result<(), Error> {
-        let stopped = self.stops.remove(reference).and_then(|stop| stop.send(None).ok());
+        let stopped =
+            self.controls.remove(reference).and_then(|control| control.stop.send(None).ok());
         stopped.ok_or_else(|| {
             Error::new(ErrorKind::NotFound, "no subscribe on this socket has this `ref`")
         })

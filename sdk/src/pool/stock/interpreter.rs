@@ -81,6 +81,8 @@ impl Interpreter {
                 Ok(None)
             }
             Received::Extended(ClientFrame::Detach(handle, _)) => Ok(self.detach(txn_id, handle)),
+            // A stock hub checks no tokens.
+            Received::Extended(ClientFrame::Renew(..)) => Ok(Some(reply(txn_id, Ok(Reply::Done)))),
             Received::Refused(error) => Err(error),
             // A heartbeat.
             _ => StockCall::Probe.encode(0, &Route::default(), calls).map(|()| None),
