@@ -28,6 +28,8 @@ use crate::{
 
 const ACTIVE_TOPICS: usize = 100;
 const ACTIVE_PAUSE: Duration = Duration::from_millis(100);
+/// Loading more topics again after each fault would take hours.
+const MAX_FOR_ALL_ROWS: usize = 100_000;
 const AT_ONCE: usize = 1000;
 const REST: Duration = Duration::from_secs(60);
 
@@ -82,6 +84,9 @@ impl Active {
 pub(crate) async fn run(lab: &Lab, count: usize, rounds: u32) -> Result<()> {
     let (room, topics) = ((2 * count).to_string(), names("user/", count));
     let room = ["--max-topics", &room];
+    if count > MAX_FOR_ALL_ROWS {
+        return run_briefly(Deployment::start(&lab.owlpost, &room).await, &topics).await;
+    }
     let alone = {
         let folder = lab.folder()?;
         let standalone = lab.owlpost.standalone(folder.path(), &room).await;
@@ -114,6 +119,27 @@ pub(crate) async fn run(lab: &Lab, count: usize, rounds: u32) -> Result<()> {
     fail_over(&mut cluster, &topics, rounds).await?;
     publish(&client, &topics, rounds).await?;
     share_a_shard(&cluster, rounds).await
+}
+
+async fn run_briefly(mut cluster: Deployment, topics: &[String]) -> Result<()> {
+    let [client, _] = cluster.clients();
+    println!("| Measure | Least | Median | Most |\n|---|--:|--:|--:|");
+    print("Topics created a second by the cluster", [create(&client, topics).await?]);
+    let memory = cluster.hubs.iter().map(|hub| resident_kib(hub.id())).sum::<Result<f64>>()?;
+    print("The hubs' KiB for each topic", [memory / topics.len() as f64]);
+    print_zookeeper(&cluster, topics.len()).await?;
+    let (mut active, its_own) =
+        (Active::start(&cluster).await?, topics_of(&cluster, 0, topics).await?);
+    active.longest_pause().await?;
+    let start = Instant::now();
+    cluster.hubs[0].kill().await;
+    print("`kill -9`: the longest pause of an active topic, ms", [active.longest_pause().await?]);
+    touch(&client, &its_own).await?;
+    print(
+        "`kill -9`: until a publish to each of its topics is confirmed, ms",
+        [start.elapsed().as_secs_f64() * 1e3],
+    );
+    Ok(())
 }
 
 async fn fail_over(cluster: &mut Deployment, topics: &[String], rounds: u32) -> Result<()> {

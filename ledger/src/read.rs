@@ -107,7 +107,13 @@ pub(crate) async fn read_run(ledger: &Ledger, batch: Batch) -> Result<Vec<Entry>
             let is_lost = failures.0.values().all(Failure::is_denial);
             let fallback = if is_lost { ErrorKind::EntryLost } else { ErrorKind::NotEnoughBookies };
             let why = format!("cannot read entry {} ({failures})", batch.first);
-            return Err(Error::new(failures.kind().unwrap_or(fallback), why).about(ledger.id));
+            // It is no damage while a bookie that is away may have a good copy.
+            let is_settled = failures
+                .0
+                .values()
+                .all(|failure| failure.is_denial() || matches!(failure, Failure::BadDigest));
+            let kind = failures.kind().filter(|kind| is_settled || *kind != ErrorKind::BadDigest);
+            return Err(Error::new(kind.unwrap_or(fallback), why).about(ledger.id));
         }
     }
 }

@@ -64,6 +64,8 @@ async fn tidy_unloaded_topics(operator: Arc<Operator>) {
         ownership.metadata.list(OWNER_PREFIX)
     );
     let Ok((mut topics, owned)) = listed else { return };
+    // A shard has no summary, so one that is left without an owner is asked, and gets one.
+    topics.extend((0..ownership.shard_count()).map(Topic::of_shard));
     let owned: HashSet<_> = owned.into_iter().collect();
     topics.retain(|topic| !owned.contains(&owner_key(topic)));
     let tidy = async |topic: Topic| match ownership.logs.summary(&topic).await {
@@ -80,7 +82,12 @@ async fn tidy_if_due(operator: &Operator, topic: &Topic, summary: &[u8]) -> Resu
     if summary.is_none_or(|summary| {
         summary.is_due(&environment.config.retention, environment.clock.now_micros())
     }) {
-        operator.ask_owner(topic.as_str(), TopicRequest::ApplyRetention).await?;
+        let request = if topic.shard().is_some() {
+            TopicRequest::Describe
+        } else {
+            TopicRequest::ApplyRetention
+        };
+        operator.ask_owner(topic.as_str(), request).await?;
     }
     Ok(())
 }

@@ -101,10 +101,8 @@ async fn try_either_way(
     wish: Wish,
 ) -> Result<Option<Acquisition>, StoreError> {
     let TopicRecord { ownership, topic } = record;
-    if ownership.shard_count() == 0 {
-        // Without its logs a hub can still redirect, and could not make a topic anyway.
-        let _ = ownership.read_header().await;
-    }
+    let header =
+        if ownership.shard_count() == 0 { ownership.read_header().await.map(drop) } else { Ok(()) };
     match (topic.shard(), shard_of(topic, ownership.shard_count())) {
         (Some(number), Some(_)) if number >= ownership.shard_count() => {
             Ok(Some(Acquisition::Missing))
@@ -113,7 +111,11 @@ async fn try_either_way(
         (None, Some(number)) => {
             shards::try_acquire_topic(record, &Topic::of_shard(number), wish).await
         }
-        (_, None) => try_acquire(record, wish).await,
+        // Without its logs a hub can still redirect, but cannot tell whether the topic is in a shard.
+        (_, None) => match try_acquire(record, wish).await? {
+            Some(Acquisition::Missing) => header.and(Ok(Some(Acquisition::Missing))),
+            outcome => Ok(outcome),
+        },
     }
 }
 

@@ -104,7 +104,7 @@ async fn an_owner_that_wakes_after_its_timeout_confirms_and_delivers_nothing_of_
 #[tokio::test]
 #[ignore = "needs ZooKeeper and bookies"]
 async fn the_reboot_outage_leaves_no_loop_and_no_record() {
-    let mut cluster = deploy(&[]).await;
+    let mut cluster = deploy(&["--shards", "0"]).await;
     let ([client, _], topics) = (cluster.clients(), ["a", "b", "c", "d", "e", "f"]);
     join_all(topics.map(|topic| publish(&client, topic, 1..=1))).await;
     let mut traffic = Traffic::start(&cluster.clients(), "busy").await;
@@ -136,7 +136,7 @@ async fn the_reboot_outage_leaves_no_loop_and_no_record() {
 #[ignore = "needs ZooKeeper and bookies"]
 async fn a_hub_that_restarts_while_a_topic_is_assigning_to_it_loads_it_unasked() {
     // The earlier run stays a member to the end, so no other hub can help.
-    let mut cluster = deploy(&["--liveness-timeout", "60s"]).await;
+    let mut cluster = deploy(&["--liveness-timeout", "60s", "--shards", "0"]).await;
     cluster.hubs[2].terminate().await;
     let first = connect(cluster.hubs[0].address()).await;
     publish(&first, "ballast", 1..=1).await;
@@ -233,22 +233,25 @@ async fn one_hub_serves_ten_thousand_topics_and_its_successor_unloads_them_when_
     for hub in &mut cluster.hubs[1..] {
         hub.terminate().await;
     }
-    let ([client, _], metadata) = (cluster.clients(), cluster.metadata());
+    let [client, _] = cluster.clients();
     let topics = || stream::iter(0..10_000).map(|n| format!("region {}/🦉/../{n}", n % 7));
     topics().for_each_concurrent(500, async |topic| publish(&client, &topic, 1..=1).await).await;
     topics().for_each_concurrent(500, async |topic| publish(&client, &topic, 2..=2).await).await;
-    assert_eq!(ledger_client(&cluster).await.ledgers().await.unwrap().len(), 10_000);
+    assert_eq!(
+        ledger_client(&cluster).await.ledgers().await.unwrap().len(),
+        cluster.shards() as usize
+    );
 
     let args = ["--liveness-timeout", "60s", "--idle-timeout", "1s"];
     let successor = owlpost().hub(cluster.storage.zookeeper(), &args).await;
     assert!(cluster.hubs[0].terminate().await.success());
-    let is_unloaded =
-        async |topic: &str| metadata.get(&format!("owners/{topic}")).await.unwrap().is_none();
-    topics()
-        .for_each(async |topic| eventually(async || is_unloaded(&topic).await.then_some(())).await)
-        .await;
-
     let client = connect(successor.address()).await;
+    topics()
+        .take(500)
+        .for_each_concurrent(500, async |topic| drop(client.read(topic).await.unwrap()))
+        .await;
+    let has_none = async || client.admin().hubs().await.unwrap().iter().all(|hub| hub.topics == 0);
+    eventually(async || has_none().await.then_some(())).await;
     let reader = client.subscribe("region 0/🦉/../7", "s").mode(Mode::Create);
     expect(&mut reader.await.unwrap(), 1..=2).await;
 }

@@ -292,6 +292,25 @@ async fn one_damaged_entry_harms_one_topic_at_most_which_can_then_be_deleted() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn compaction_keeps_an_entry_whose_only_good_copy_is_away() {
+    let world = SimulatedCluster::with_shards(1, 1, |config| config.idle_timeout = SECOND).await;
+    let ([client, _], bookies) = (patient_clients(&world), world.bookies.bookies());
+    client.publish("t", "x".repeat(777)).await.unwrap();
+    eventually(async || listing(&client, "t").await.pop().filter(|row| row.owner.is_none())).await;
+    let ledger = world.bookies.ledgers()[0];
+    let entry = world.bookies.entry_sizes(ledger).iter().position(|size| *size > 777).unwrap();
+    bookies[..2]
+        .iter()
+        .for_each(|bookie| world.bookies.corrupt(bookie, ledger, EntryId(entry as u64)));
+    world.bookies.stop(&bookies[2]);
+    make_waste(&client).await;
+    sleep(10 * SECOND).await;
+    world.bookies.start(&bookies[2]);
+    eventually(async || (!world.bookies.ledgers().contains(&ledger)).then_some(())).await;
+    assert_eq!(contents(&client, "t").await.unwrap(), ["x".repeat(777)]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn after_an_upgrade_old_topics_keep_their_logs_and_new_ones_go_to_shards() {
     let mut world =
         SimulatedCluster::start_at(Level::FIRST, 1, |config| config.idle_timeout = SECOND).await;

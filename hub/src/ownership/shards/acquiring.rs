@@ -36,7 +36,10 @@ pub(in crate::ownership) async fn open(
         shard.prepare(&topics).await?;
     }
     for topic in shard.moving() {
-        shard.abandon_move(&topic).await?;
+        // It only takes space, and the next move or the next owner tries again.
+        if let Err(error) = shard.abandon_move(&topic).await {
+            tracing::warn!(topic = topic.as_str(), %error, "cannot delete the copy of an unfinished move");
+        }
     }
     Ok(shard)
 }

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use owlpost_protocol::{
-    Operation,
+    Error, ErrorKind, Operation,
     admin::{AdminRequest, TopicRequest},
 };
 use owlpost_server::Call;
@@ -21,6 +21,9 @@ use crate::{
 
 /// How long the copy goes on for one request. It is well within the caller's patience.
 const STEP: Duration = Duration::from_secs(1);
+
+/// The move fails after so many requests in which the copy has got no closer.
+const MAX_VAIN_STEPS: u32 = 10;
 
 /// The copy is deleted if it is not asked for again within this time.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -70,27 +73,40 @@ pub(super) async fn copy_on_request(
     let copying = async {
         let epoch = shard.renew_epoch(ownership, None).await?;
         let copy = copy.insert(Box::new(shard.store.begin_move(topic, epoch).await?));
+        let (mut least_left, mut vain_steps) = (u64::MAX, 0);
         loop {
-            let (start, mut is_ready) = (Instant::now(), false);
-            while !is_ready && start.elapsed() < STEP {
-                is_ready = shard.store.copy(copy).await?;
+            let (start, mut left) = (Instant::now(), u64::MAX);
+            while left > 0 && start.elapsed() < STEP {
+                left = match shard.store.copy(copy).await {
+                    // Retention has overtaken the copy, which starts again at the next request.
+                    Err(StoreError::NotHeld(_)) => return Ok(()),
+                    left => left?,
+                };
             }
+            (least_left, vain_steps) =
+                if left < least_left { (left, 0) } else { (least_left, vain_steps + 1) };
+            if vain_steps >= MAX_VAIN_STEPS {
+                return Err(Error::new(
+                    ErrorKind::Busy,
+                    "the topic is published to faster than it can be copied",
+                ));
+            }
+            let is_ready = left == 0;
             if residence.pass_on(held, is_ready) && is_ready {
                 return std::future::pending().await;
             } else if timeout(PATIENCE, held.attention.notified()).await.is_err() {
-                return Ok::<_, StoreError>(());
+                return Ok(());
             }
         }
     };
     match copying.await {
-        // Retention has overtaken the copy, which starts again at the next request.
-        Ok(()) | Err(StoreError::NotHeld(_)) => drop(residence.pass_on(held, false)),
+        Ok(()) => drop(residence.pass_on(held, false)),
         Err(error) => residence
             .hand_over
             .lock()
             .take()
             .into_iter()
-            .for_each(|call| call.responder.send(Err(error.clone().into()))),
+            .for_each(|call| call.responder.send(Err(error.clone()))),
     }
     *copy = None;
     // Should this fail, the next move replaces the copy, or the shard's next owner deletes it.

@@ -83,6 +83,11 @@ impl State {
             || self.durable.bytes - self.covered.bytes >= self.allowance.bytes
     }
 
+    /// Under bulk load there is never room, so upkeep may go beyond that by half as much again.
+    pub(super) fn has_room_for_upkeep(&self) -> bool {
+        self.appended.bytes - self.durable.bytes < IN_FLIGHT_BYTES * 3 / 2
+    }
+
     pub(super) fn has_room(&self) -> bool {
         self.appended.bytes - self.durable.bytes < IN_FLIGHT_BYTES
     }
@@ -108,7 +113,8 @@ impl State {
                 urgency: entry.urgency,
             }) {
                 Ok(_) => {}
-                Err(_) if copy > 0 => break,
+                // It has its position already. Any other entry can be written again as a whole.
+                Err(_) if copy > 0 && kind == Kind::Next => break,
                 Err(error) => return Err(error),
             }
             self.appended = self.appended.after(length as u32);

@@ -39,10 +39,10 @@ impl Shard {
         Ok(Move { topic: topic.clone(), epoch, source, target, next_position })
     }
 
-    /// Copies the next entries, and says whether that was all so far. The topic can be in use meanwhile.
-    pub(crate) async fn copy(&self, moving: &mut Move) -> Result<bool, StoreError> {
-        let end = self.logs.journal.held(moving.source)?.end;
-        if moving.next_position < end {
+    /// Copies the next entries, and says how many of those so far are left. The topic can be in use meanwhile.
+    pub(crate) async fn copy(&self, moving: &mut Move) -> Result<u64, StoreError> {
+        let (first, end) = (moving.next_position, self.logs.journal.held(moving.source)?.end);
+        if first < end {
             for (watermark, content) in self
                 .logs
                 .journal
@@ -57,9 +57,10 @@ impl Shard {
                     }
                 };
             }
-            moving.target.durable(moving.next_position - 1).await?;
+            // The rest is on its way while the next are read.
+            moving.target.durable(first).await?;
         }
-        Ok(moving.next_position >= end)
+        Ok(end.saturating_sub(moving.next_position))
     }
 
     /// Nobody may be writing to the topic any more.
@@ -69,8 +70,9 @@ impl Shard {
         if let Some(last) = self.logs.journal.fence(moving.source).checked_sub(1) {
             self.logs.journal.durable(moving.source, last).await?;
         }
-        while !self.copy(&mut moving).await? {}
-        let Move { topic, epoch, source, target, .. } = moving;
+        while self.copy(&mut moving).await? > 0 {}
+        let Move { topic, epoch, source, target, next_position } = moving;
+        target.durable(next_position.saturating_sub(1)).await?;
         target.trim(self.logs.journal.held(source)?.start).await?;
         target.close(Bytes::new()).await;
         let changes = vec![

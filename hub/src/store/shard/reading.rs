@@ -83,7 +83,7 @@ impl ShardJournal {
         let slots =
             record::decode::<Slots>("the slots of a span", &self.read_index(span.address).await?)?
                 .to_slots();
-        if slots.len() == span.count as usize {
+        if ShardSpan::new(span.first, &slots, span.address) == span {
             Ok(slots)
         } else {
             Err(damaged("it is not the slots of its span"))
@@ -103,7 +103,10 @@ impl ShardJournal {
         let read = async |address| content(self.fetch(address, 0).await?.swap_remove(0), &is_it);
         match read(address).await {
             Err(damage @ StoreError::Damaged(_)) if address != LOST => {
-                read(address + 1).await.map_err(|_| damage)
+                // A twin that cannot be reached just now is not damaged.
+                read(address + 1).await.map_err(|error| {
+                    if matches!(error, StoreError::NotHeld(_)) { damage } else { error }
+                })
             }
             result => result,
         }

@@ -92,10 +92,9 @@ impl Upkeep {
             Entry { watermark: 0, parts: &[content], urgency: Urgency::Bookkeeping },
         );
         loop {
-            // Under bulk load there is never room, and the waiting only sets the pace.
-            let mut has_waited = false;
             let write = |state: &mut State| {
-                (state.has_room() || std::mem::replace(&mut has_waited, true))
+                state
+                    .has_room_for_upkeep()
                     .then(|| state.write(&*journal.log, kind, label, entry, twice))
             };
             match journal.until(write).await? {
@@ -208,7 +207,8 @@ impl Upkeep {
                     return Ok(());
                 }
                 largest = largest.min(state.appended.address);
-                let wanted = start.bytes + (size / 8).max(16 * self.unit);
+                // A pass stores no index until its end, and a new owner would have to read all that it has moved.
+                let wanted = start.bytes + 16 * self.unit;
                 state
                     .marks
                     .iter()
@@ -271,7 +271,9 @@ impl Upkeep {
                     )
                     .await?
                 }
-                Err(StoreError::Damaged(_)) => ShardSpan { address: LOST, lowest: LOST, ..span },
+                Err(StoreError::Damaged(_)) if id != CATALOG => {
+                    ShardSpan { address: LOST, lowest: LOST, ..span }
+                }
                 Err(error) => return Err(error),
             });
         }
@@ -324,7 +326,7 @@ impl Upkeep {
                     Ok(content) => {
                         self.write(Kind::Moved, Some(label), &content, log == CATALOG).await?
                     }
-                    Err(error @ StoreError::Damaged(_)) => {
+                    Err(error @ StoreError::Damaged(_)) if log != CATALOG => {
                         tracing::error!(topic = self.logs.topic_of(log), %error, "a topic has damaged messages");
                         LOST
                     }
