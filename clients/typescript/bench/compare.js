@@ -71,6 +71,7 @@ const natsFlags = [
   "-1",
 ];
 const nats = await connectNats({
+  noAsyncTraces: true,
   servers: await serve("NATS", natsFlags, "stderr", /client connections on (\S+)/),
 });
 const [stream, manager] = [jetstream(nats), await jetstreamManager(nats)];
@@ -83,7 +84,7 @@ const contenders = [
       let due = 0;
       for await (const message of owl.subscribe(topic, "s")) {
         check(message.text(), due++);
-        message.ack();
+        if (due % ACK_EVERY === 0) message.ack();
         if (due === MESSAGES) break;
       }
     },

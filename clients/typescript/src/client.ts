@@ -114,6 +114,7 @@ export class Client {
     url.protocol = url.protocol.replace("http", "ws");
     url.pathname = url.pathname.replace(/(\/v1\/ws)?\/?$/, "/v1/ws");
     url.hash = "";
+    url.searchParams.set("arrays", "true");
     url.searchParams.set("heartbeat_seconds", String(heartbeatSeconds));
     this.#tabs = shareTabs ? new Tabs(`${url.href} ${shareTabs}`) : undefined;
     this.#connection = new Connection(

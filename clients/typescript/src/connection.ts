@@ -2,7 +2,7 @@
 
 import { OwlpostError } from "./error.js";
 import { explainFailure, type Dial, type Link } from "./link.js";
-import { backoff, encode, type Command, type Event } from "./wire.js";
+import { backoff, encode, errorOf, type Command, type Event } from "./wire.js";
 
 const DIAL_MS = 5000;
 
@@ -13,7 +13,7 @@ export type TokenSource = string | (() => string | Promise<string>);
 
 export interface ConnectionState {
   readonly status: "connecting" | "connected" | "reconnecting" | "closed";
-  /** Why the last attempt failed, or the last connection ended. */
+  /** Why the last attempt failed, the last connection ended, or the token cannot be renewed. */
   readonly error?: OwlpostError;
 }
 
@@ -31,6 +31,10 @@ export interface Task {
 export class Connection {
   state: ConnectionState = { status: "connecting" };
   readonly listeners = new Set<(state: ConnectionState) => void>();
+  /** They are called at each heartbeat, which a hidden tab gets on time. */
+  readonly heartbeatListeners = new Set<() => void>();
+  /** The subscriptions that a lost link of this client may still hold, each with the time until which it may. */
+  readonly maybeHeld = new Map<string, number>();
   readonly #tasks = new Set<Task>();
   readonly #routes = new Map<number, Pick<Task, "hear">>();
   readonly #watchdog: ReturnType<typeof setInterval>;
@@ -46,6 +50,7 @@ export class Connection {
   #heardAt = 0;
   #token: string | undefined;
   #renewAt = Infinity;
+  #tokenFailures = 0;
   #renewal: ReturnType<typeof setTimeout> | undefined;
 
   constructor(
@@ -110,7 +115,7 @@ export class Connection {
     const [attempt, url] = [this.#attempt, new URL(this.url)];
     const failed = async (error?: OwlpostError): Promise<void> => {
       if (attempt !== this.#attempt) return;
-      this.#hangUp();
+      this.#hangUp(true);
       error ??= await explainFailure(url.href);
       if (attempt + 1 === this.#attempt) this.#lost(error);
     };
@@ -127,9 +132,12 @@ export class Connection {
       this.#link = this.dial(url.href, {
         opened: () => this.#opened(),
         heard: (event) => this.#heard(event),
-        closed: () => {
-          if (!this.isOpen) return void failed();
-          this.#lost(new OwlpostError("disconnected", "the connection has ended", "unknown"));
+        closed: (isHandover) => {
+          if (!this.isOpen && !isHandover) return void failed();
+          const cause = isHandover ? "handover" : undefined;
+          this.#lost(
+            new OwlpostError("disconnected", "the connection has ended", "unknown", cause),
+          );
         },
       });
     } catch (cause) {
@@ -162,12 +170,13 @@ export class Connection {
     }
     // A hidden tab's timers can be a minute late, but its messages are not.
     if (this.#heardAt >= this.#renewAt) void this.#renew();
+    if (event.ref === null) this.heartbeatListeners.forEach((listener) => listener());
     this.#routes.get(event.ref ?? 0)?.hear(event);
   }
 
   #lost(error: OwlpostError): void {
     const wasOpen = this.isOpen;
-    this.#hangUp();
+    this.#hangUp(true);
     const isTokenRefused = error.kind === "unauthenticated";
     if (isTokenRefused) this.#token = undefined;
     const isFinal =
@@ -181,9 +190,9 @@ export class Connection {
     }
   }
 
-  #hangUp(): void {
+  #hangUp(isDead = false): void {
     this.#attempt++;
-    this.#link?.close();
+    this.#link?.close(isDead);
     this.#link = undefined;
     this.#isWaiting = this.#isSuspect = false;
     this.#routes.clear();
@@ -211,22 +220,35 @@ export class Connection {
   async #renew(): Promise<void> {
     const attempt = this.#attempt;
     [this.#token, this.#renewAt] = [undefined, Infinity];
-    const late = new Promise<undefined>((resolve) =>
-      this.#schedule(DIAL_MS, () => resolve(undefined)),
-    );
-    const token = await Promise.race([this.#fetchToken().catch(() => undefined), late]);
-    if (attempt !== this.#attempt) return;
-    this.#token = token;
-    if (token) this.#sendToken();
-    else this.#renewIn(0);
+    // In case the function never returns.
+    this.#schedule(4 * DIAL_MS, () => void this.#renew());
+    try {
+      const token = await this.#fetchToken();
+      if (attempt !== this.#attempt) return;
+      clearTimeout(this.#renewal);
+      this.#token = token;
+      this.#sendToken();
+    } catch (cause) {
+      const why = `the token function has failed: ${String(cause)}`;
+      if (attempt === this.#attempt)
+        this.#retryToken(new OwlpostError("unauthenticated", why, "not-stored", cause));
+    }
+  }
+
+  #retryToken(error: OwlpostError): void {
+    this.#token = undefined;
+    this.#setState({ status: this.state.status, error });
+    this.#schedule(backoff(2 + this.#tokenFailures++), () => void this.#renew());
   }
 
   /** The answer says when the token expires, so this computer's clock need not be right. */
   #sendToken(): void {
-    const hear = ({ event, expires_in_seconds }: Event): void => {
+    const hear = (event: Event): void => {
       this.forget(ref);
-      if (event === "error") this.#renewIn(0);
-      else if (expires_in_seconds !== undefined) this.#renewIn(expires_in_seconds * 600);
+      if (event.event === "error") return this.#retryToken(errorOf(event));
+      if (this.#tokenFailures > 0) this.#setState({ status: "connected" });
+      this.#tokenFailures = 0;
+      if (event.expires_in_seconds !== undefined) this.#renewIn(event.expires_in_seconds * 600);
     };
     const ref = this.#token ? this.ask({ hear }, { op: "token", token: this.#token }) : 0;
   }

@@ -52,6 +52,7 @@ export class Job extends Message {
   readonly #lease: string;
   readonly #verdicts: Verdicts;
   readonly #lost = new AbortController();
+  #extendedAt = Date.now();
   /** @internal */
   isSettled = false;
 
@@ -90,9 +91,16 @@ export class Job extends Message {
 
   /** The lease's time starts again. */
   async extend(): Promise<boolean> {
+    const asked = Date.now();
     const isKept = await this.#verdicts.give("extend", this.#lease);
-    if (!isKept && !this.isSettled) this.#lost.abort();
+    if (isKept) this.#extendedAt = asked;
+    else if (!this.isSettled) this.#lost.abort();
     return isKept;
+  }
+
+  /** Gives the lease up as lost if it has not been extended for so long. @internal */
+  lapseAfter(ms: number): void {
+    if (!this.isSettled && Date.now() - this.#extendedAt > ms) this.#lost.abort();
   }
 
   #settle(verdict: Verdict, details?: Fields): Promise<boolean> {

@@ -6,13 +6,14 @@ import { errorOf, type Event } from "./wire.js";
 export interface LinkListener {
   opened(): void;
   heard(event: Event): void;
-  closed(): void;
+  /** It `isHandover` if only the tab that has the socket has changed. */
+  closed(isHandover?: boolean): void;
 }
 
 export interface Link {
   send(json: string): void;
-  /** Its listener hears nothing after this. */
-  close(): void;
+  /** Its listener hears nothing after this. If it `isDead`, the socket is of no use to other tabs either. */
+  close(isDead?: boolean): void;
 }
 
 export type Dial = (url: string, listener: LinkListener) => Link;
@@ -24,7 +25,11 @@ export const dialSocket: Dial = (url, listener) => {
     socket.close();
   };
   socket.onopen = () => listener.opened();
-  socket.onmessage = ({ data }: MessageEvent<string>) => listener.heard(JSON.parse(data) as Event);
+  socket.onmessage = ({ data }: MessageEvent<string>) => {
+    for (const event of JSON.parse(data) as Event[]) {
+      if (socket.onmessage) listener.heard(event);
+    }
+  };
   socket.onclose = socket.onerror = () => {
     close();
     listener.closed();

@@ -59,17 +59,22 @@ export function useSubscription(
     const run = async (): Promise<void> => {
       // The holder before this one may still be sending its last ack.
       await closing.get(client)?.get(key);
+      if (stop.signal.aborted) return;
       const subscription =
         name === undefined ? client.read(topic, all) : client.subscribe(topic, name, all);
       stop.signal.addEventListener("abort", () => noteClosing(client, key, subscription.close()));
+      let wake = (): void => {};
+      resume.current = () => {
+        subscription.reattach();
+        wake();
+      };
       for (;;) {
         try {
           for await (const message of subscription) await latest.current.onMessage(message);
           return;
         } catch (error) {
           if (subscription.status !== "interrupted") throw error as OwlpostError;
-          await new Promise<void>((resolve) => (resume.current = resolve));
-          subscription.reattach();
+          await new Promise<void>((resolve) => (wake = resolve));
         }
       }
     };

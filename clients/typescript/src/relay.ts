@@ -6,13 +6,16 @@ import { LAST_EVENTS, type Command, type Event } from "./wire.js";
 /** How long a stream that has resumed waits for the other tabs that had it. A hidden tab's timers take a second. */
 const REJOIN_MS = 3000;
 
+/** The most, in characters, that is kept of a stream's unacknowledged messages for a tab that may join. */
+const MAX_KEPT_SIZE = 4 << 20;
+
 /** A tab's link, and its own reference for a command. */
 export type Address = [link: string, ref: number | null];
 
 export interface RelayListener {
   opened(link: string): void;
   heard(to: Address[], event: Partial<Event>): void;
-  closed(link: string): void;
+  closed(link: string, isHandover: boolean): void;
   countTabs(): number;
 }
 
@@ -30,11 +33,15 @@ interface Route {
   /** If other tabs can join: the subscription, and the options that they must have too. */
   name?: string;
   options?: string;
-  /** What a tab that joins is told first. */
+  /** What a tab that joins is told: the greeting, and the events since the last ack. Its own acks will cover those. */
   greeting?: Event;
   isCaughtUp?: boolean;
-  /** Its events so far, while it waits for tabs to rejoin. It gets no more credit meanwhile, which bounds them. */
-  events?: Event[];
+  events: Event[];
+  size: number;
+  acked: number;
+  /** While it waits for tabs to rejoin, it keeps all events and gets no more credit. */
+  isWaiting?: boolean;
+  hasResumer?: boolean;
 }
 
 export class Relay {
@@ -45,6 +52,7 @@ export class Relay {
   #socket: Link | undefined;
   #isOpen = false;
   #lastRef = 0;
+  readonly #madeAt = Date.now();
 
   constructor(
     readonly dial: Dial,
@@ -66,7 +74,7 @@ export class Relay {
 
   send(link: string, command: Command): void {
     const commands = this.#links.get(link);
-    if (!commands || !this.#isOpen) return this.listener.closed(link);
+    if (!commands || !this.#isOpen) return this.listener.closed(link, true);
     const { op, ref = 0, credit = 0, resume, label, ...rest } = command;
     if (op === "credit" || op === "detach") {
       const [route, member] = commands.get(ref) ?? [];
@@ -74,6 +82,11 @@ export class Relay {
       if (op === "detach") return this.#leave(route, member);
       member.credit += command.bytes as number;
       return this.#grant(route);
+    }
+    const acked = op === "ack" && this.#shared.get(JSON.stringify([rest.topic, rest.subscription]));
+    if (acked) {
+      acked.acked = Math.max(acked.acked, parseInt(rest.event_id as string));
+      forget(acked);
     }
     const member: Member = { address: [link, ref], credit: credit as number };
     const canShare =
@@ -87,6 +100,9 @@ export class Relay {
         members: new Set(),
         isStream: op === "subscribe",
         credit: member.credit,
+        events: [],
+        size: 0,
+        acked: 0,
         name,
         options,
       };
@@ -94,7 +110,7 @@ export class Relay {
       if (name) this.#shared.set(name, route);
       if (name && resume) {
         const resumed = route;
-        resumed.events = [];
+        resumed.isWaiting = true;
         setTimeout(() => this.#stopWaiting(resumed), REJOIN_MS);
       }
       this.#tell({ ...command, resume, label, ref: route.ref });
@@ -106,24 +122,22 @@ export class Relay {
         message,
         outcome: "not-stored",
       });
-    } else if (route.events) {
-      route.events.forEach((event) =>
-        this.listener.heard([member.address], { ...event, joined: true }),
-      );
-      member.credit -= route.events.reduce((sum, { bytes = 0 }) => sum + bytes, 0);
     } else if (route.greeting) {
       const { event_id, next_id } = route.greeting;
-      this.listener.heard([member.address], { ...route.greeting, created: false, joined: true });
-      if (route.isCaughtUp)
-        this.listener.heard([member.address], {
-          event: "caught-up",
-          event_id,
-          last_id: next_id - 1,
-        });
+      const mark = route.isCaughtUp ? [{ event: "caught-up", event_id, last_id: next_id - 1 }] : [];
+      const events = [{ ...route.greeting, joined: true }, ...mark, ...route.events];
+      events.forEach((event) => this.listener.heard([member.address], event));
+      member.credit -= route.events.reduce((sum, { bytes = 0 }) => sum + bytes, 0);
     }
+    route.hasResumer ||= !!resume;
     route.members.add(member);
     commands.set(ref, [route, member]);
-    if (route.events && route.members.size >= this.listener.countTabs()) this.#stopWaiting(route);
+    if (route.isWaiting && route.members.size >= this.listener.countTabs())
+      this.#stopWaiting(route);
+  }
+
+  has(link: string): boolean {
+    return this.#links.has(link);
   }
 
   /** Ends the links that `isGone` picks. */
@@ -132,16 +146,16 @@ export class Relay {
       if (!isGone(link)) continue;
       commands.forEach(([route, member]) => this.#leave(route, member));
       this.#links.delete(link);
-      this.listener.closed(link);
+      this.listener.closed(link, true);
     }
     if (this.#links.size === 0) this.close();
   }
 
   /** Ends the socket and every link. The next that is opened dials again. */
-  close(): void {
+  close(isHandover = false): void {
     this.#socket?.close();
     [this.#socket, this.#isOpen] = [undefined, false];
-    this.#links.forEach((_, link) => this.listener.closed(link));
+    this.#links.forEach((_, link) => this.listener.closed(link, isHandover));
     [this.#links, this.#routes, this.#shared].forEach((map) => map.clear());
   }
 
@@ -158,7 +172,7 @@ export class Relay {
   }
 
   #stopWaiting(route: Route): void {
-    route.events = undefined;
+    route.isWaiting = false;
     if (this.#routes.has(route.ref)) this.#grant(route);
   }
 
@@ -169,7 +183,7 @@ export class Relay {
   /** A stream goes at the pace of its slowest tab. */
   #grant(route: Route): void {
     const bytes = Math.min(...[...route.members].map(({ credit }) => credit)) - route.credit;
-    if (bytes <= 0 || route.events) return;
+    if (bytes <= 0 || route.isWaiting) return;
     route.credit += bytes;
     this.#tell({ op: "credit", ref: route.ref, bytes });
   }
@@ -188,25 +202,55 @@ export class Relay {
     const route = this.#routes.get(event.ref);
     if (!route) return;
     const members = [...route.members];
-    route.events?.push(event);
+    // It is the last leader's socket that holds the subscription.
+    if (
+      event.error === "busy" &&
+      route.name &&
+      (route.hasResumer || Date.now() - this.#madeAt < 2 * REJOIN_MS)
+    )
+      event.event = "interrupted";
     if (!route.isStream || LAST_EVENTS.test(event.event)) {
       this.#routes.delete(route.ref);
       this.#unshare(route);
       members.forEach(({ address: [link, ref] }) => this.#links.get(link)?.delete(ref));
       // It is the next leader that has replaced this one. With this event id the tabs would count as killed.
       if (event.reason === "replaced") delete event.event_id;
-    } else if (event.event === "used") {
-      [route, ...members].forEach((account) => (account.credit -= event.bytes));
     } else if (event.event === "attached" || event.event === "standby") {
       route.greeting = { ...event };
-    } else if (route.greeting && event.event_id) {
-      route.greeting.event_id = event.event_id;
-      route.greeting.next_id = (event.id ?? event.last_id ?? event.last) + 1;
-      route.isCaughtUp ||= event.event === "caught-up";
+    } else {
+      if (event.event === "used")
+        [route, ...members].forEach((account) => (account.credit -= event.bytes));
+      if (route.name) {
+        route.events.push(event);
+        route.size += sizeOf(event);
+        forget(route);
+      }
     }
     this.listener.heard(
       members.map(({ address }) => address),
       event,
     );
   }
+}
+
+function sizeOf({ text, base64 }: Event): number {
+  return 256 + ((text ?? base64)?.length ?? 0);
+}
+
+/** Drops the events that a tab which joins does not need, or that there is no room for. */
+function forget(route: Route): void {
+  const { events, greeting } = route;
+  let count = 0;
+  for (const event of events) {
+    const isNeeded = event.event === "message" && event.id > route.acked;
+    if (!greeting || route.isWaiting || (isNeeded && route.size <= MAX_KEPT_SIZE)) break;
+    [count, route.size] = [count + 1, route.size - sizeOf(event)];
+    route.isCaughtUp ||= event.event === "caught-up";
+    if (event.event_id)
+      [greeting.event_id, greeting.next_id] = [
+        event.event_id,
+        (event.id ?? event.last_id ?? event.last) + 1,
+      ];
+  }
+  events.splice(0, count);
 }

@@ -4,6 +4,9 @@ import type { Connection, Task } from "./connection.js";
 import { OwlpostError } from "./error.js";
 import { LAST_EVENTS, backoff, errorOf, type Command, type Event } from "./wire.js";
 
+/** A proxy gives up on a silent socket within this time, by default. */
+const MAYBE_HELD_MS = 45_000;
+
 export interface StreamListener {
   /** The fields that differ from one attempt to the next. */
   fields?(): object;
@@ -76,7 +79,9 @@ export class Stream implements Task {
         ? errorOf(event)
         : new OwlpostError(name, describe(event), "not-stored", event.reason);
     const needsToken = name === "expired" || error.kind === "unauthenticated";
-    if (needsToken ? !this.connection.replaceToken() : name !== "interrupted") {
+    const isOwnGhost =
+      error.kind === "busy" && Date.now() < (this.connection.maybeHeld.get(this.#name) ?? 0);
+    if (needsToken ? !this.connection.replaceToken() : name !== "interrupted" && !isOwnGhost) {
       return this.fail(needsToken ? new OwlpostError("unauthenticated", error.message) : error);
     }
     this.drop(error);
@@ -88,6 +93,12 @@ export class Stream implements Task {
 
   drop(error: OwlpostError): void {
     const wasAttached = this.#isAttached;
+    // An attach or a detach has gone unanswered. The next attach has no ticket, and would find this one in its way.
+    if (error.kind === "disconnected" && this.#ref !== 0 && !(this.resume && this.#isWanted)) {
+      const { maybeHeld } = this.connection;
+      maybeHeld.forEach((until, name) => until < Date.now() && maybeHeld.delete(name));
+      maybeHeld.set(this.#name, Date.now() + MAYBE_HELD_MS);
+    }
     this.connection.forget(this.#ref);
     [this.#ref, this.#isAttached] = [0, false];
     if (!this.#isWanted || (wasAttached && !this.listener.interrupted(error))) this.#stop();
@@ -97,6 +108,10 @@ export class Stream implements Task {
     const wasWanted = this.#isWanted;
     this.#stop();
     if (wasWanted) this.listener.failed(error);
+  }
+
+  get #name(): string {
+    return JSON.stringify([this.command.topic, this.command.subscription]);
   }
 
   #stop(): void {

@@ -112,6 +112,9 @@ export class Subscription implements AsyncIterableIterator<Delivery> {
   #fence = "";
   #lastId = 0;
   #skipped = 0;
+  readonly #jumpsOnlyByTabs: boolean;
+  /** Whether the next attachment should go on where the last has ended. */
+  #isContinuous = false;
   #closing: Promise<void> | undefined;
 
   /** @internal */
@@ -119,7 +122,7 @@ export class Subscription implements AsyncIterableIterator<Delivery> {
     connection: Connection,
     names: Fields,
     options: SubscribeOptions,
-    resumesInAnyMode = false,
+    sharesTabs = false,
   ) {
     const { signal, checkpoint, onGap, onCaughtUp, onStatus, resume, presence, will, ...rest } =
       options;
@@ -129,7 +132,11 @@ export class Subscription implements AsyncIterableIterator<Delivery> {
       return encodeMessage(payload, others);
     };
     const mode = rest.mode ?? (names.subscription === undefined ? undefined : "create-or-attach");
-    const resumes = resume ?? (resumesInAnyMode || (mode !== "kill" && mode !== "admin"));
+    const resumes = ({ cause }: OwlpostError): boolean =>
+      (sharesTabs && (cause === "handover" || cause === "replaced")) ||
+      (resume ?? (mode !== "kill" && mode !== "admin"));
+    // The cursor of a filtered subscription also moves by itself.
+    this.#jumpsOnlyByTabs = sharesTabs && !rest.filters;
     const fields = {
       mode,
       presence: message(presence),
@@ -144,7 +151,7 @@ export class Subscription implements AsyncIterableIterator<Delivery> {
       {
         fields: () => ({ credit: BUFFER_BYTES - this.#usedBytes }),
         heard: (event) => this.#hear(event),
-        interrupted: (error) => this.#interrupt(error, resumes),
+        interrupted: (error) => this.#interrupt(error, resumes(error)),
         failed: (error) => this.#end(error),
       },
       checkpoint,
@@ -168,7 +175,13 @@ export class Subscription implements AsyncIterableIterator<Delivery> {
         if (++this.#taken * 2 >= this.#items.length)
           [this.#items, this.#taken] = [this.#items.slice(this.#taken), 0];
         if (typeof item !== "function") return { done: false, value: item };
-        item();
+        try {
+          item();
+        } catch (error) {
+          // A loop does not close what has thrown.
+          void this.close();
+          throw error;
+        }
       } else if (this.status === "closed") {
         return { done: true, value: undefined };
       } else if (this.status === "interrupted") {
@@ -242,13 +255,18 @@ export class Subscription implements AsyncIterableIterator<Delivery> {
         return;
       case "attached":
         // This tab has been frozen, and the others have gone on without it.
-        if (event.joined && this.#fence && event.next_id > this.#lastId + 1) {
+        if (
+          (event.joined || this.#jumpsOnlyByTabs) &&
+          this.#isContinuous &&
+          event.next_id > this.#lastId + 1
+        ) {
           this.#skip({ first: this.#lastId + 1, last: event.next_id - 1 });
         }
         if (event.next_id <= this.#lastId) this.#push(() => this.#acks?.rewind());
-        [this.#fence, this.#lastId] = [event.number, event.next_id - 1];
+        [this.#fence, this.#lastId, this.#isContinuous] = [event.number, event.next_id - 1, true];
         return this.#setStatus("attached");
       case "standby":
+        this.#isContinuous = false;
         return this.#setStatus("standby");
     }
   }
@@ -273,6 +291,7 @@ export class Subscription implements AsyncIterableIterator<Delivery> {
     // After a seek, or once a standby has been killed, what is buffered is no longer this holder's to work on.
     if (error.cause === "repositioned" || error.cause === "killed") this.#clear();
     else if (this.#hasUnmarked) this.#mark(MARK_BYTES);
+    if (error.cause === "repositioned" || error.cause === "suspended") this.#isContinuous = false;
     this.#setStatus(resumes ? "attaching" : "interrupted", error);
     return resumes;
   }

@@ -22,8 +22,8 @@ type Note =
   | { kind: "lead" | "resign"; rank: string }
   | { kind: "hello" | "ask" }
   | { kind: "here"; tab: string }
-  | { kind: "open" | "send" | "close"; rank: string; link: string; text: string }
-  | { kind: "opened" | "closed"; link: string }
+  | { kind: "open" | "send" | "close" | "fail"; rank: string; link: string; text: string }
+  | { kind: "opened" | "closed"; link: string; isHandover?: boolean }
   | { kind: "event"; to: Address[]; event: Partial<Event> };
 
 export class Tabs {
@@ -51,9 +51,9 @@ export class Tabs {
     this.#tellLeader("open", url);
     return {
       send: (json) => this.#link === link && this.#tellLeader("send", json),
-      close: () => {
+      close: (isDead) => {
         if (this.#link !== link) return;
-        this.#tellLeader("close");
+        this.#tellLeader(isDead ? "fail" : "close");
         this.#link = undefined;
       },
     };
@@ -99,7 +99,7 @@ export class Tabs {
     this.#relay = new Relay(dialSocket, {
       opened: (link) => this.#post({ kind: "opened", link }),
       heard: (to, event) => this.#post({ kind: "event", to, event }),
-      closed: (link) => this.#post({ kind: "closed", link }),
+      closed: (link, isHandover) => this.#post({ kind: "closed", link, isHandover }),
       countTabs: () => this.#followers.size,
     });
     this.#post({ kind: "lead", rank });
@@ -107,16 +107,16 @@ export class Tabs {
 
   #follow(rank: string): void {
     const [link, hadLeader] = [this.#link, this.#rank !== ""];
-    this.#relay?.close();
+    this.#relay?.close(true);
     this.#followers.clear();
     [this.#rank, this.#relay, this.#silence] = [rank, undefined, 0];
     if (link && !hadLeader)
       return queueMicrotask(() => this.#link === link && this.#tellLeader("open", link.url));
     this.#link = undefined;
-    link?.listener.closed();
+    link?.listener.closed(true);
   }
 
-  #tellLeader(kind: "open" | "send" | "close", text = ""): void {
+  #tellLeader(kind: "open" | "send" | "close" | "fail", text = ""): void {
     if (this.#link && this.#rank)
       this.#post({ kind, rank: this.#rank, link: this.#link.name, text });
   }
@@ -158,6 +158,8 @@ export class Tabs {
         return relay?.open(note.link, note.text);
       case "send":
         return relay?.send(note.link, JSON.parse(note.text) as Command);
+      case "fail":
+        return relay?.has(note.link) ? relay.close() : undefined;
       case "close":
         return relay?.drop((link) => link === note.link);
       case "opened":
@@ -165,7 +167,7 @@ export class Tabs {
       case "closed":
         if (note.link !== link?.name) return;
         this.#link = undefined;
-        return link.listener.closed();
+        return link.listener.closed(note.isHandover);
       case "event":
         for (const [name, ref] of note.to) {
           if (name === link?.name) link.listener.heard({ ...note.event, ref } as Event);

@@ -46,13 +46,21 @@ export function work(
       new Array<Job>(),
       new Set<Job>(),
     ];
-    let [isStopping, unsettled] = [false, 0];
+    let [isStopping, unsettled, extendedAt] = [false, 0, 0];
     let failure: OwlpostError | undefined;
 
     // A verdict that is lost only has its message tried again, so there is nobody to tell.
     const ignore = (): void => {};
-    const extend = (): void =>
-      [...running, ...waiting].forEach((job) => job.isSettled || void job.extend().catch(ignore));
+    const extend = (): void => {
+      extendedAt = Date.now();
+      for (const job of [...running, ...waiting]) {
+        job.lapseAfter(leaseSeconds * 1000);
+        if (!job.isSettled && !job.signal.aborted) job.extend().catch(ignore);
+      }
+    };
+    const extendIfLate = (): void => {
+      if (Date.now() - extendedAt > (leaseSeconds * 1000) / 3) extend();
+    };
     const run = async (job: Job): Promise<void> => {
       let reason: string | undefined;
       running.add(job);
@@ -75,6 +83,7 @@ export function work(
         void run(waiting.shift() as Job);
       if (!isStopping || unsettled > 0) return;
       clearInterval(extending);
+      connection.heartbeatListeners.delete(extendIfLate);
       signal?.removeEventListener("abort", stop);
       // That releases the messages which have not been started.
       void stream
@@ -110,6 +119,7 @@ export function work(
       },
     );
     const extending = setInterval(extend, Math.max((leaseSeconds * 1000) / 3, 50));
+    connection.heartbeatListeners.add(extendIfLate);
     signal?.addEventListener("abort", stop);
     if (signal?.aborted) stop();
     else stream.open();

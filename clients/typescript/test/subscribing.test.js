@@ -167,3 +167,22 @@ test("the map of current values follows changes, presence and a deletion", async
   await set("who/new", "1");
   await becomes("who/new");
 });
+
+test("an attach whose answer was lost is waited out, and a callback that throws frees the subscription", async (t) => {
+  const world = await start(t);
+  const owl = world.connect();
+  await owl.publish("t", "");
+  world.holdReplies();
+  const [ghost] = world.links;
+  const subscription = owl.subscribe("t", "s", {
+    onCaughtUp: () => assert.fail("the application's mistake"),
+  });
+  await until(async () => (await world.row()).mode);
+  ghost.near.unpipe(ghost.far);
+  await until(() => world.links.size > 1 || !world.links.has(ghost));
+  await owl.publish("other", "");
+  assert.equal(subscription.status, "attaching");
+  ghost.far.destroy();
+  await assert.rejects(take(subscription, 2), /the application's mistake/);
+  await until(async () => (await world.row()).mode === null);
+});

@@ -33,3 +33,27 @@ test("tabs share one socket and one attachment, and go on when the leader closes
   await writer.subscribe("t", "s", { mode: "kill" }).attached;
   await fails(streams[0].next(), "killed");
 });
+
+test("a tab that joins gets what has not been acked, and a dead socket is replaced for all", async (t) => {
+  const world = await start(t);
+  const [writer, first] = [world.direct(), world.connect({ shareTabs: true })];
+  const [held, strict] = [
+    first.subscribe("t", "s"),
+    first.subscribe("t", "strict", { mode: "kill", from: "latest" }),
+  ];
+  await Promise.all([held.attached, strict.attached]);
+  await Promise.all(range(1, 3).map(() => writer.publish("t", "")));
+  (await take(held, 3))[0].ack();
+  await held.flush();
+  const joined = world.connect({ shareTabs: true }).subscribe("t", "s");
+  assert.deepEqual(
+    (await take(joined, 2)).map(({ id }) => id),
+    [2, 3],
+  );
+
+  await take(strict, 3);
+  world.blackhole();
+  await writer.publish("t", "");
+  for (const stream of [held, joined]) assert.equal((await take(stream, 1))[0].id, 4);
+  await fails(strict.next(), "interrupted");
+});

@@ -95,12 +95,14 @@ impl Chromium {
     /// Waits until `script` returns `wanted`.
     pub(crate) async fn until(&self, script: &str, wanted: Value) {
         let last = std::cell::RefCell::new(None);
-let look = async || {
-let found = self.run(&format!("return {script}")).await;
-if found != wanted && last.replace(Some(found.clone())).as_ref() != Some(&found) { println!("{script} is {found}, and not yet {wanted}"); }
-(found == wanted).then_some(())
-};
-eventually(look).await;
+        let look = async || {
+            let found = self.run(&format!("return {script}")).await;
+            if found != wanted && last.replace(Some(found.clone())).as_ref() != Some(&found) {
+                println!("{script} is {found}, and not yet {wanted}");
+            }
+            (found == wanted).then_some(())
+        };
+        eventually(look).await;
     }
 
     pub(crate) async fn run(&self, script: &str) -> Value {

@@ -142,9 +142,13 @@ fn unmask(payload: &mut [u8], mask: [u8; 4]) {
 }
 
 /// Appends a text message, which is `parts` one after the other.
-pub(super) fn push_text(output: &mut Vec<u8>, parts: &[&str]) {
-    push_header(output, OpCode::Data(Data::Text), parts.iter().map(|part| part.len()).sum());
-    parts.iter().for_each(|part| output.extend_from_slice(part.as_bytes()));
+pub(super) fn push_text(output: &mut Vec<u8>, parts: &[impl AsRef<[u8]>]) {
+    push_header(
+        output,
+        OpCode::Data(Data::Text),
+        parts.iter().map(|part| part.as_ref().len()).sum(),
+    );
+    parts.iter().for_each(|part| output.extend_from_slice(part.as_ref()));
 }
 
 pub(super) fn control(kind: Control, payload: &[u8]) -> Vec<u8> {

@@ -73,7 +73,8 @@ pub(super) async fn upgrade(
         Refusal::new(ErrorKind::Invalid, format!("this route is a WebSocket: {cause}"))
     })?;
     let peer = peer_of(request.extensions())?.clone();
-    let upgraded = hyper::upgrade::on(request);
+    let (upgraded, wants_arrays) =
+        (hyper::upgrade::on(request), query.flag("arrays")?.unwrap_or(false));
     // Boxed, since a task keeps room for its captures beside each copy that it moves them to.
     let (queue, queued) = queue::bounded(QUEUE);
     if let Some(interval) = input::heartbeat(query.seconds("heartbeat_seconds")?)? {
@@ -86,7 +87,7 @@ pub(super) async fn upgrade(
         tokio::select! {
             biased;
             () = peer.asked_to_hang_up() => {}
-            () = run(TokioIo::new(socket), session, queued, &web, &peer) => {}
+            () = run(TokioIo::new(socket), session, queued, wants_arrays, &web, &peer) => {}
         }
     });
     Ok(response)
@@ -96,6 +97,7 @@ async fn run(
     socket: Socket,
     mut session: Box<Session>,
     queued: queue::Receiver<Addressed<Reference>>,
+    wants_arrays: bool,
     web: &Web,
     peer: &Peer,
 ) {
@@ -103,7 +105,7 @@ async fn run(
     let (input, output) = tokio::io::split(socket);
     let mut reader = Reader::new(input, server.hold(peer.address(), peer.connection().clone()));
     let writer = Writer(Mutex::new(output));
-    let mut writing = pin!(write(&writer, web, peer, queued).fuse());
+    let mut writing = pin!(write(&writer, web, peer, queued, wants_arrays).fuse());
     let silence = config.server.stall_timeout.max(MISSED_BEATS * config.web_heartbeat);
     let fault = tokio::select! {
         biased;
@@ -189,6 +191,7 @@ async fn write(
     web: &Web,
     peer: &Peer,
     mut queued: queue::Receiver<Addressed<Reference>>,
+    wants_arrays: bool,
 ) -> io::Result<()> {
     let every = |period| {
         let mut ticks = interval_at(Instant::now() + period, period);
@@ -200,16 +203,16 @@ async fn write(
         let frames = tokio::select! {
             biased;
             _ = pings.tick() => {
-                let mut frames = frames::control(Control::Ping, &[]);
+                let mut output = Output { bytes: Vec::new(), is_array: wants_arrays };
                 // A script does not see pings.
                 if wants_heartbeats {
-                    push(&mut frames, Event { name: "heartbeat", id: None, data: "{}" }, "null");
+                    output.push(Event { name: "heartbeat", id: None, data: "{}" }, "null");
                 }
-                frames
+                [frames::control(Control::Ping, &[]), output.into_frames()].concat()
             }
             next = queued.recv() => {
                 let Some(first) = next else { return Ok(()) };
-                let (mut frames, mut next) = (Vec::new(), Some(first));
+                let (mut output, mut next) = (Output { bytes: Vec::new(), is_array: wants_arrays }, Some(first));
                 while let Some(addressed) = next {
                     if let Queued::Heartbeats(interval) = addressed.1 {
                         wants_heartbeats = true;
@@ -218,22 +221,43 @@ async fn write(
                         }
                     }
                     let reference = addressed.0.to_string();
-                    addressed.1.for_each_event(&web.renderings, |event| push(&mut frames, event, &reference));
-                    next = if frames.len() < GATHERED_BYTES { queued.try_recv() } else { None };
+                    addressed.1.for_each_event(&web.renderings, |event| output.push(event, &reference));
+                    next = if output.bytes.len() < GATHERED_BYTES { queued.try_recv() } else { None };
                 }
-                frames
+                output.into_frames()
             }
         };
         writer.send(&output::counted(frames, &web.gateway.server, peer)).await?;
     }
 }
 
-/// The event's own fields follow those that say what it is. Names and ids need no escaping.
-fn push(output: &mut Vec<u8>, Event { name, id, data }: Event<&str>, reference: &str) {
-    let [key, id, quote] = id.map_or([""; 3], |id| [r#","event_id":""#, id, "\""]);
-    let comma = if data == "{}" { "" } else { "," };
-    frames::push_text(
-        output,
-        &[r#"{"event":""#, name, r#"","ref":"#, reference, key, id, quote, comma, &data[1..]],
-    );
+/// Events that are written together: a message for each, or one array. A script spends more on each message that it is
+/// handed than on parsing it.
+struct Output {
+    bytes: Vec<u8>,
+    is_array: bool,
+}
+
+impl Output {
+    /// The event's own fields follow those that say what it is. Names and ids need no escaping.
+    fn push(&mut self, Event { name, id, data }: Event<&str>, reference: &str) {
+        let [key, id, quote] = id.map_or([""; 3], |id| [r#","event_id":""#, id, "\""]);
+        let comma = if data == "{}" { "" } else { "," };
+        let parts =
+            [r#"{"event":""#, name, r#"","ref":"#, reference, key, id, quote, comma, &data[1..]];
+        if !self.is_array {
+            return frames::push_text(&mut self.bytes, &parts);
+        }
+        self.bytes.push(if self.bytes.is_empty() { b'[' } else { b',' });
+        parts.iter().for_each(|part| self.bytes.extend_from_slice(part.as_bytes()));
+    }
+
+    fn into_frames(self) -> Vec<u8> {
+        if !self.is_array || self.bytes.is_empty() {
+            return self.bytes;
+        }
+        let mut frame = Vec::with_capacity(self.bytes.len() + 16);
+        frames::push_text(&mut frame, &[self.bytes.as_slice(), b"]"]);
+        frame
+    }
 }
