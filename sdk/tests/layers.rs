@@ -70,7 +70,7 @@ async fn a_loop_is_retried_with_backoff_reported_with_its_hops_and_outlived() {
     });
     let error = stack.clone().oneshot(read()).await.unwrap_err();
     assert_eq!(error.to_string(), "the hubs redirect in a loop: a:1 -> b:1 -> a:1");
-    assert!(start.elapsed() <= DEADLINE && (10..60).contains(&visits.lock().len()));
+    assert!(start.elapsed() <= DEADLINE && (10..120).contains(&visits.lock().len()));
     stack.oneshot(read()).await.unwrap();
 }
 
@@ -111,7 +111,7 @@ async fn a_refusal_after_a_lost_answer_leaves_the_outcome_unknown() {
 async fn the_budget_bounds_the_retries_of_an_outage() {
     let (stack, visits) = stack("a:1", |_| Err(Error::new(ErrorKind::Overloaded, "")));
     futures_util::future::join_all((0..2000).map(|_| stack.clone().oneshot(read()))).await;
-    assert!((2500..3500).contains(&visits.lock().len()), "{}", visits.lock().len());
+    assert!((3500..4500).contains(&visits.lock().len()), "{}", visits.lock().len());
 }
 
 #[tokio::test(start_paused = true)]

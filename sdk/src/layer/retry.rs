@@ -18,7 +18,7 @@ const SHORTEST_ATTEMPT: Duration = Duration::from_millis(100);
 
 /// Repeats requests that failed for a passing reason, with jittered backoff, until their deadline.
 ///
-/// Retries may add a fifth to the requests of the last ten seconds, plus 100 a second; past that
+/// Retries may add a fifth to the requests of the last ten seconds, plus 200 a second; past that
 /// budget, failures go straight to the caller. A [`Publisher`](crate::Publisher)'s batches are never
 /// repeated here: see [the module](super).
 #[derive(Clone, Debug)]
@@ -29,7 +29,7 @@ pub struct RetryLayer {
 impl RetryLayer {
     /// Draws its jitter from `random`.
     pub fn new(random: Arc<dyn Random>) -> Self {
-        let budget = Arc::new(TpsBudget::new(Duration::from_secs(10), 100, 0.2));
+        let budget = Arc::new(TpsBudget::new(Duration::from_secs(10), 200, 0.2));
         let backoff = Backoff::new(random);
         Self { policy: RetryPolicy { budget, backoff, is_in_doubt: false } }
     }
