@@ -12,18 +12,21 @@ use crate::Random;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 
 /// Short, because it adds to the pause that an application sees when a hub comes back.
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// The first pauses take about as long as a failover does, and are at most half of that.
+const BRISK_PAUSES: u32 = 36;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Backoff {
     /// Built at the first failure: most requests have none, and building one reads the clock.
     intervals: Option<Box<ExponentialBackoff>>,
+    pauses: u32,
     random: Arc<dyn Random>,
 }
-
 impl Backoff {
     pub(crate) fn new(random: Arc<dyn Random>) -> Self {
-        Self { intervals: None, random }
+        Self { intervals: None, pauses: 0, random }
     }
 
     pub(crate) fn next_pause(&mut self) -> Duration {
@@ -38,11 +41,13 @@ impl Backoff {
                 .build();
             Box::new(intervals)
         });
-        let half = intervals.next_backoff().unwrap_or(LONGEST_PAUSE) / 2;
+        self.pauses = self.pauses.saturating_add(1);
+        let longest = if self.pauses <= BRISK_PAUSES { LONGEST_PAUSE / 2 } else { LONGEST_PAUSE };
+        let half = intervals.next_backoff().map_or(longest, |pause| pause.min(longest)) / 2;
         half + half.mul_f64(self.random.next_u64() as f64 / u64::MAX as f64)
     }
 
     pub(crate) fn reset(&mut self) {
-        self.intervals = None;
+        (self.intervals, self.pauses) = (None, 0);
     }
 }

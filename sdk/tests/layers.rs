@@ -70,7 +70,7 @@ async fn a_loop_is_retried_with_backoff_reported_with_its_hops_and_outlived() {
     });
     let error = stack.clone().oneshot(read()).await.unwrap_err();
     assert_eq!(error.to_string(), "the hubs redirect in a loop: a:1 -> b:1 -> a:1");
-    assert!(start.elapsed() <= DEADLINE && (10..120).contains(&visits.lock().len()));
+    assert!(start.elapsed() <= DEADLINE && (10..100).contains(&visits.lock().len()));
     stack.oneshot(read()).await.unwrap();
 }
 

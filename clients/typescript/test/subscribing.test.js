@@ -84,11 +84,11 @@ test("a standby is promoted from the last ack, and a seek is followed", async (t
 test("tokens are renewed without an interruption, and one that has expired is got over", async (t) => {
   const world = await start(t);
   let [minted, isBroken] = [0, false];
-  const mint = () => (isBroken ? Promise.reject(new Error("no")) : token(++minted && 2));
+  const mint = () => (isBroken ? Promise.reject(new Error("no")) : token(++minted && 3));
   const owl = world.connect({ token: mint });
   const [strict, patient] = [owl.subscribe("t", "strict", { mode: "kill" }), owl.read("t")];
   await strict.attached;
-  const [marker, before] = [world.direct({ token: token(2) }).read("t"), minted];
+  const [marker, before] = [world.direct({ token: token(3) }).read("t"), minted];
   await fails(marker.next(), "unauthenticated");
   await until(() => minted > before + 1);
   await owl.publish("t", "");

@@ -1,4 +1,7 @@
-//! All that is under a topic's lock: its parts, and the carrying out of their effects.
+//! All that is under a topic's lock: its parts, its attachments, and the answers that wait for the log.
+
+mod effects;
+mod upkeep;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,34 +17,27 @@ use owlpost_protocol::{
 use owlpost_server::{Call, Channel, Responder};
 
 use super::{
-    activity,
     environment::Environment,
     pending::{Pending, PendingQueue},
-    queues::Workers,
 };
 use crate::{
     store::{Epochs, StoreError, Urgency},
-    stored::{Summary, to_micros},
     topic::{
         attachment::{AttachmentId, DeliveryPlan},
         fan_out::{FanOut, Sink, Source},
-        ingest,
         log::Recorder,
-        retention::{self, Limits},
+        retention,
         search::{Found, Search},
         selection::Selection,
         state::{Change, ChangeLog, Retained, TopicState},
-        subscription::{Attaching, Context, Effect, Grant, Live, Subscriptions, Totals},
-        timers::{Timer, Timers},
+        subscription::{Attaching, Grant, Live, Totals},
+        timers::Timers,
     },
 };
 
 /// Acks that nobody flushes are logged this long after the first of them. It bounds what a crash
 /// repeats, and keeps a steady stream of acks from doubling the syncs.
 const FLUSH_DELAY: Duration = Duration::from_millis(250);
-
-/// The most timers that fire before others get a turn at the lock.
-const MAX_TIMERS_AT_ONCE: usize = 1024;
 
 /// What is too slow for the lock, beyond the fan-out's waits.
 #[derive(Debug)]
@@ -190,132 +186,6 @@ impl Serving {
             _ => return Ok(()),
         };
         Err(Error::new(ErrorKind::Unavailable, format!("the topic is {state}")))
-    }
-
-    /// Asks something of the subscriptions, and carries out their effects.
-    pub(super) fn subscriptions<T>(&mut self, ask: impl FnOnce(&mut Subscriptions<'_>) -> T) -> T {
-        self.with_workers(|all, _| ask(all))
-    }
-
-    fn with_workers<T>(
-        &mut self,
-        ask: impl FnOnce(&mut Subscriptions<'_>, &mut Workers<'_>) -> T,
-    ) -> T {
-        let (now, mut effects) = (self.now(), Vec::new());
-        let result = ask(
-            &mut Context {
-                log: &mut self.recorder,
-                totals: &mut self.totals,
-                timers: &mut self.timers,
-                effects: &mut effects,
-                config: &self.environment.config,
-                last_id: self.fan_out.last_id(),
-                now,
-                time_of_day: self.environment.clock.time_of_day_micros(),
-            },
-            &mut Workers { fan_out: &mut self.fan_out, memory: self.environment.queue_room() },
-        );
-        let queues = self.recorder.state().queues();
-        self.environment.count_queues(
-            &mut self.counted_queues,
-            (queues.dead, queues.bytes + self.totals.queue_bytes),
-        );
-        if self.recorder.has_unlogged() {
-            self.timers.flush_by(now + to_micros(FLUSH_DELAY));
-        }
-        effects.into_iter().for_each(|effect| self.carry_out(effect));
-        result
-    }
-
-    fn carry_out(&mut self, effect: Effect) {
-        match effect {
-            Effect::Began(subscriber, attachment, reason) => {
-                activity::log("attached", &self.name, &subscriber, &attachment, reason);
-            }
-            Effect::Ended(subscriber, attachment, reason) => {
-                let word = reason.map_or("closed", EndReason::name);
-                activity::log("detached", &self.name, &subscriber, &attachment, word);
-                match (self.stop_delivery(attachment.id, reason), reason) {
-                    (Some((channel, _)), Some(EndReason::Deleted)) => {
-                        self.when_durable(Pending::Deleted(channel, attachment.id.handle));
-                    }
-                    (Some((channel, _)), Some(reason)) => channel.end(attachment.id.handle, reason),
-                    _ => {}
-                }
-            }
-            Effect::TakenOver { subscriber, from, to } => {
-                let Environment { activity, config, .. } = &*self.environment;
-                activity.taken_over(&self.name, &subscriber, &from, &to, config.clock.now());
-            }
-            Effect::Acked(id, cursor) => self.fan_out.acked(id, cursor),
-            Effect::Retry(id) => {
-                if let Some((attach, responder, _)) = self.waiting.remove(&id) {
-                    self.attach(attach, responder);
-                }
-            }
-            Effect::Refuse(id) => {
-                if let Some((_, responder, refusal)) = self.waiting.remove(&id) {
-                    responder.send(Err(refusal));
-                }
-            }
-            Effect::Promoted(subscriber, id, grant) => self.promote(subscriber, id, *grant),
-            Effect::Dispatch(subscriber) => self.dispatch(&subscriber),
-            Effect::DispatchLater(subscriber) => {
-                self.work.push(Work::Fetch(Box::new((subscriber, 0..0, Selection::default()))))
-            }
-            Effect::Fetch(subscriber, ids, selection) => {
-                self.work.push(Work::Fetch(Box::new((subscriber, ids, selection))))
-            }
-            Effect::Sync(subscriber, number) => {
-                self.when_durable(Pending::Synced(subscriber, number))
-            }
-            Effect::LeasesEnded(outcome, count) => {
-                self.environment.activity.meters.leases_ended(outcome, count)
-            }
-            Effect::Published(batch) => self.appended(batch),
-            Effect::Departed => self.environment.activity.meters.departed(1),
-            Effect::Count(subscriber) => {
-                self.uncounted.insert(subscriber);
-                if !std::mem::replace(&mut self.is_counting, true) {
-                    self.work.push(Work::Count);
-                }
-            }
-            Effect::Expired(subscriber) => {
-                let (topic, subscriber) = (self.name.as_str(), subscriber.as_str());
-                tracing::debug!(topic, subscriber, "a subscription has expired");
-            }
-        }
-    }
-
-    fn promote(
-        &mut self,
-        subscriber: SubscriberId,
-        id: AttachmentId,
-        Grant { answer, plan, is_logged, .. }: Grant,
-    ) {
-        let _ = self.recorder.flush(&subscriber, Urgency::Ordinary);
-        // Until it is started, the answer to its attach is still waiting for the log, and has to come first.
-        let can_go = self.fan_out.is_started(id) && !is_logged;
-        if let Some((channel, _)) = self.fan_out.remove(id) {
-            self.fan_out.insert(id, channel, plan, Some((subscriber, answer.number)));
-            let promoted = Pending::Promoted(id, answer);
-            if can_go { self.complete(promoted) } else { self.when_durable(promoted) }
-        }
-    }
-
-    fn dispatch(&mut self, subscriber: &SubscriberId) {
-        if !self.is_closed {
-            self.with_workers(|all, workers| all.dispatch(subscriber, workers));
-        }
-    }
-
-    /// Tells shared subscriptions of their workers that have got credit or room.
-    pub(super) fn wake_workers(&mut self) {
-        while let Some((id, holding)) = self.fan_out.take_woken() {
-            if let Some((subscriber, _)) = holding.clone() {
-                self.subscriptions(|all| all.wake_worker(&subscriber, id));
-            }
-        }
     }
 
     /// Has a batch that has been appended delivered once it is durable.
@@ -524,79 +394,6 @@ impl Serving {
                 if error.is_unreadable() { EndReason::Damaged } else { EndReason::Disconnected };
             attachments.into_iter().for_each(|attachment| self.end(attachment, reason));
         }
-    }
-
-    pub(super) fn fire_timers(&mut self) {
-        let now = self.now();
-        for _ in 0..MAX_TIMERS_AT_ONCE {
-            match self.timers.pop_due(now) {
-                None => break,
-                Some(Timer::Flush) if self.recorder.flush_all().is_ok() => {}
-                Some(Timer::Flush) => self.timers.flush_by(now + to_micros(FLUSH_DELAY)),
-                Some(Timer::Retention) => self.work.push(Work::Retention),
-                Some(Timer::Expiry(subscriber)) => {
-                    self.subscriptions(|all| all.handle_expiry(subscriber))
-                }
-                Some(Timer::Presence(subscriber)) => {
-                    self.subscriptions(|all| all.handle_presence(&subscriber))
-                }
-                Some(Timer::Promotion(subscriber)) => {
-                    self.subscriptions(|all| all.handle_promotion(&subscriber))
-                }
-                Some(Timer::Queue(subscriber)) => {
-                    self.subscriptions(|all| all.handle_queue_timer(&subscriber))
-                }
-                Some(Timer::Grace(subscriber)) => {
-                    self.subscriptions(|all| all.handle_grace(&subscriber))
-                }
-            }
-        }
-    }
-
-    pub(super) fn has_checkpoint_work(&self) -> bool {
-        self.recorder.has_checkpoint_work(self.pending.durable_end)
-    }
-
-    pub(super) fn step_checkpoint(&mut self) {
-        match self.recorder.step_checkpoint() {
-            Ok(()) => {}
-            // Any timer makes the driver look for this work again.
-            Err(StoreError::Overloaded) => {
-                self.timers.flush_by(self.now() + to_micros(FLUSH_DELAY))
-            }
-            Err(error) => {
-                tracing::warn!(topic = self.name.as_str(), %error, "cannot write a checkpoint, so the log cannot be trimmed");
-            }
-        }
-    }
-
-    /// Has retention applied at `time`, but no sooner than its interval from now.
-    pub(super) fn schedule_retention(&mut self, time: u64) {
-        let interval = to_micros(self.environment.config.retention.interval);
-        self.timers.retention_by(time.max(self.now().saturating_add(interval)));
-    }
-
-    pub(super) fn limits(&mut self) -> Limits {
-        let floor = self.subscriptions(|all| all.floor());
-        Limits::of(self.state(), &self.environment.config.retention, floor)
-    }
-
-    /// When there will be messages to drop, or entries to trim from a log that starts at `log_start`.
-    pub(super) fn next_drop(&mut self, log_start: u64) -> Option<u64> {
-        if log_start < self.recorder.trim_goal() { Some(0) } else { self.limits().next_drop() }
-    }
-
-    pub(super) fn summary(&mut self, log_start: u64) -> Summary {
-        // A checkpoint that holds the log back becomes cheap to replace as its keys and producers expire.
-        let is_held_back = self.recorder.trim_goal() < self.state().retention().position;
-        let forgetting =
-            ingest::next_expiry(self.state(), &self.environment.config).filter(|_| is_held_back);
-        let due = [self.next_drop(log_start), self.timers.next_expiry(), forgetting]
-            .into_iter()
-            .flatten()
-            .min();
-        let backlog = self.subscriptions(|all| all.backlog());
-        Summary::of(self.state(), &self.environment.config.retention, backlog, due)
     }
 
     /// Stops serving, and returns the position that has yet to become durable, if any has.
