@@ -9,6 +9,7 @@ mod logs;
 
 use std::{collections::HashMap, fmt::Debug, ops::Range, sync::Arc};
 
+use async_trait::async_trait;
 use bytes::Bytes;
 pub(super) use catalog::{Catalog, Transaction};
 pub(super) use index::{Extent, LogIndex, Slot};
@@ -49,6 +50,7 @@ pub(super) fn wake_all<S>(logs: &Logs<S>) {
     in_order.values().for_each(|log| log.progress.notify_waiters());
 }
 
+#[async_trait]
 pub(super) trait Journal: Debug + Send + Sync + 'static {
     /// Consecutive entries of one log, whose slots are not in memory.
     type Span: Extent;
@@ -59,18 +61,15 @@ pub(super) trait Journal: Debug + Send + Sync + 'static {
 
     fn append(&self, lease: Lease, entry: Entry<'_>) -> Result<u64, StoreError>;
 
-    fn read(
+    async fn read(
         &self,
         lease: Lease,
         position: u64,
         max_bytes: usize,
-    ) -> impl Future<Output = Result<Vec<Bytes>, StoreError>> + Send;
+    ) -> Result<Vec<Bytes>, StoreError>;
 
     /// `None` if the span has just been moved, and has to be looked up again.
-    fn slots(
-        &self,
-        span: Self::Span,
-    ) -> impl Future<Output = Result<Option<Vec<Slot>>, StoreError>> + Send;
+    async fn slots(&self, span: Self::Span) -> Result<Option<Vec<Slot>>, StoreError>;
 
     /// See [`Log::preferred_entry_bytes`](super::Log::preferred_entry_bytes).
     fn preferred_entry_bytes(&self) -> u32 {

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
@@ -234,6 +235,7 @@ impl ShardJournal {
     }
 }
 
+#[async_trait]
 impl Journal for ShardJournal {
     type Span = ShardSpan;
 

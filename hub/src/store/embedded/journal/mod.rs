@@ -18,6 +18,7 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use format::{COMMIT_HEADER_BYTES, ENTRY_HEADER_BYTES, EntryHeader, SegmentName, Slot, Span};
 use parking_lot::Mutex;
@@ -150,6 +151,7 @@ impl FileJournal {
     }
 }
 
+#[async_trait]
 impl Journal for FileJournal {
     type Span = Span;
 
