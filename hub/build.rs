@@ -16,7 +16,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     Ok(prost_build::Config::new()
         .btree_map(["."])
-        .bytes(["Manifest.summary", "LogRecord.summary"])
+        .bytes([
+            "Manifest.summary",
+            "LogRecord.summary",
+            "Session.settings",
+            "Session.progress",
+            "SessionStep.progress",
+        ])
+        .boxed("BatchHead.session_step")
         .type_attribute("HubId", "#[derive(PartialOrd, Ord)]")
         .compile_fds(schema)?)
 }

@@ -12,6 +12,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "PubSubRequest.extension.attach",
         "PubSubRequest.extension.admin",
         "PubSubResponse.extension.admin",
+        "Publish.session",
+        "Attached.session",
         "PubSubResponse.message",
         "PubSubResponse.response_body",
     ] {

@@ -53,6 +53,7 @@ enum Suite {
     Subscriptions,
     Subjects,
     Queues,
+    Mqtt,
     Cluster,
 }
 
@@ -98,6 +99,7 @@ async fn measure(args: &Args, lab: &Lab, samples: &mut Samples) -> Result<()> {
                 Suite::Subscriptions => suites::subscriptions::run(lab, samples).await?,
                 Suite::Subjects => suites::subjects::run(lab, samples, args.rounds).await?,
                 Suite::Queues => suites::queues::run(lab, samples).await?,
+                Suite::Mqtt => suites::mqtt::run(lab, samples).await?,
                 Suite::Cluster => suites::cluster::run(lab, samples, args.rounds).await?,
             }
         }

@@ -20,9 +20,28 @@ pub fn with_addresses(config: &str, native: &str, http: &str, proxies: &[Server]
     })
 }
 
-/// The same for HAProxy's. The proxies must have `--proxy-protocol`.
+/// HAProxy's configuration before its section for MQTT, and that.
+fn haproxy_parts() -> (&'static str, &'static str) {
+    let whole = include_str!("../../deploy/haproxy.cfg");
+    whole.split_at(whole.find("# MQTT").expect("it has the section"))
+}
+
+/// The same for HAProxy's, without MQTT. The proxies must have `--proxy-protocol`.
 pub fn haproxy_config(native: &str, http: &str, proxies: &[Server]) -> String {
-    let config = with_addresses(include_str!("../../deploy/haproxy.cfg"), native, http, proxies);
+    with_check_ports(with_addresses(haproxy_parts().0, native, http, proxies), proxies)
+}
+
+/// The section to add for MQTT on `address`.
+pub fn haproxy_mqtt_config(address: &str, proxies: &[Server]) -> String {
+    let hosts = [(1, address)]
+        .into_iter()
+        .chain((11..).zip(proxies.iter().map(|proxy| proxy.detail("mqtt"))));
+    let point =
+        |config: String, (host, address)| config.replace(&format!("192.0.2.{host}:1883"), address);
+    with_check_ports(hosts.fold(haproxy_parts().1.into(), point), proxies)
+}
+
+fn with_check_ports(config: String, proxies: &[Server]) -> String {
     proxies.iter().fold(config, |config, proxy| {
         let port = proxy.http_address().rsplit(':').next().unwrap_or_default();
         config.replacen("port 9080", &format!("port {port}"), 1)

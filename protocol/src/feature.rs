@@ -22,10 +22,12 @@ pub(crate) enum Feature {
     Queues,
     /// A new token for an attachment.
     Renewal,
+    /// What a proxy needs of the owner to serve MQTT.
+    Sessions,
 }
 
 impl Feature {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Upgrade,
         Self::FirstRequest,
         Self::KeyedBatches,
@@ -33,6 +35,7 @@ impl Feature {
         Self::Standby,
         Self::Queues,
         Self::Renewal,
+        Self::Sessions,
     ];
 
     /// Its word in a hello, and in the refusal of a request that needs it.
@@ -45,6 +48,7 @@ impl Feature {
             Self::Standby => "standby",
             Self::Queues => "queues",
             Self::Renewal => "renewal",
+            Self::Sessions => "sessions",
         }
     }
 }

@@ -34,6 +34,8 @@ mod presence;
 mod queue;
 mod random;
 mod records;
+#[doc(hidden)]
+pub mod session;
 mod subject;
 mod token;
 

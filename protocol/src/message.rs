@@ -21,11 +21,20 @@ impl Message {
 
     /// Adds a property.
     #[must_use]
-    pub fn with_property(mut self, key: impl Into<String>, value: impl AsRef<[u8]>) -> Self {
+    pub fn with_property(self, key: impl Into<String>, value: impl AsRef<[u8]>) -> Self {
+        self.with_properties([(key.into(), Bytes::copy_from_slice(value.as_ref()))])
+    }
+
+    /// Adds several properties, in one pass over those that it has.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_properties(
+        mut self,
+        properties: impl IntoIterator<Item = (String, Bytes)>,
+    ) -> Self {
         let mut header = self.decode_header();
-        let value = Bytes::copy_from_slice(value.as_ref());
-        let entry = wire::map::Entry { key: Some(key.into()), value: Some(value) };
-        header.properties.get_or_insert_default().entries.push(entry);
+        let entry = |(key, value)| wire::map::Entry { key: Some(key), value: Some(value) };
+        header.properties.get_or_insert_default().entries.extend(properties.into_iter().map(entry));
         self.header = Header { rest: &header.encode_to_vec(), ..self.header() }.encode().into();
         self
     }

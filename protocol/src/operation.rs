@@ -10,6 +10,7 @@ use crate::{
     feature::Feature,
     limits::MAX_BATCH_BYTES,
     names::check_text,
+    session::{SessionAttach, SessionInfo, SessionWrite, group_filter},
     subject::check_filters,
 };
 
@@ -93,6 +94,8 @@ impl Operation {
         };
         let needed = match self {
             Self::Admin(request) if **request == AdminRequest::Upgrade => Some(Feature::Upgrade),
+            Self::Publish(Publish { session: Some(_), .. }) => Some(Feature::Sessions),
+            Self::Attach(attach) if attach.session.is_some() => Some(Feature::Sessions),
             Self::Publish(publish) if !publish.keys.is_empty() => Some(Feature::KeyedBatches),
             Self::Attach(attach) if attach.mode == Mode::Standby => Some(Feature::Standby),
             Self::Attach(attach) if attach.mode == Mode::Shared => Some(Feature::Queues),
@@ -139,12 +142,14 @@ pub struct Publish {
     /// For one retained message: it is stored only if this is the id of its subject's current value, or 0 and
     /// there is none.
     pub if_id: Option<MessageId>,
+    #[doc(hidden)]
+    pub session: Option<Box<SessionWrite>>,
 }
 
 impl Publish {
     /// A publish of `records`.
     pub fn new(topic: Topic, records: Records, sequence: Option<Sequence>) -> Self {
-        Self { topic, records, sequence, key: None, keys: Vec::new(), if_id: None }
+        Self { topic, records, sequence, key: None, keys: Vec::new(), if_id: None, session: None }
     }
 
     /// A publish of one message, outside any producer's numbering.
@@ -263,6 +268,8 @@ pub struct Attach {
     pub presence: Option<Presence>,
     /// For [`Mode::Shared`], which without it has the defaults.
     pub work: Option<Work>,
+    #[doc(hidden)]
+    pub session: Option<SessionAttach>,
 }
 
 impl Attach {
@@ -287,6 +294,7 @@ impl Attach {
             tell_caught_up: false,
             presence: None,
             work: None,
+            session: None,
         }
     }
 
@@ -306,9 +314,18 @@ impl Attach {
     pub fn check(&self) -> Result<(), Error> {
         check_text("label", self.label.as_bytes())?;
         check_filters(&self.filters)?;
-        self.presence.iter().try_for_each(Presence::check)?;
+        self.presence.iter().try_for_each(|presence| presence.check(self.session.is_some()))?;
+        self.session.iter().try_for_each(SessionAttach::check)?;
         self.work.iter().try_for_each(Work::check)?;
         let misfit = match self.mode {
+            _ if self.session.is_some() => self.session_misfit(),
+            Mode::Shared
+                if !self.filters.is_empty() && group_filter(&self.subscriber).is_some() =>
+            {
+                Some(
+                    "a subscription that is named `$share/NAME/FILTER` has that filter, and takes no other",
+                )
+            }
             Mode::Admin if self.presence.is_some() || !self.filters.is_empty() => Some(
                 "admin mode only borrows a subscription, and cannot set its filters or presence",
             ),
@@ -328,6 +345,20 @@ impl Attach {
             return Err(Error::new(ErrorKind::Invalid, why));
         }
         Preferences::default().merged(&self.preferences).map(drop)
+    }
+
+    fn session_misfit(&self) -> Option<&'static str> {
+        let fits = match self.session {
+            Some(SessionAttach::Open { .. }) => self.ticket.is_none() && self.filters.is_empty(),
+            _ => self.is_resume() && self.presence.is_none(),
+        };
+        let is_plain = self.mode == Mode::CreateOrAttachOrKill
+            && self.start == Start::Latest
+            && self.work.is_none()
+            && self.presence.iter().all(|presence| presence.arrival.is_none());
+        (!fits || !is_plain).then_some(
+        "a session is held in kill mode from the latest message, opened with no ticket or filter, and resumed with no will",
+    )
     }
 }
 
@@ -477,6 +508,8 @@ pub struct Attached {
     pub current_until: MessageId,
     /// It waits in line, and gets nothing before its [promotion](crate::Batch::promotion).
     pub is_standby: bool,
+    #[doc(hidden)]
+    pub session: Option<Box<SessionInfo>>,
 }
 
 impl Attached {
@@ -491,6 +524,7 @@ impl Attached {
             preferences,
             current_until: 0,
             is_standby: false,
+            session: None,
         }
     }
 }

@@ -44,7 +44,8 @@ impl Presence {
         self.arrival.as_ref()?.subject()
     }
 
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    /// A session's will may wait for as long as its client likes, since the session's expiry bounds that.
+    pub(crate) fn check(&self, is_of_session: bool) -> Result<(), Error> {
         for message in self.messages() {
             if message.size() > MAX_MESSAGE_BYTES {
                 let why = format!(
@@ -61,7 +62,7 @@ impl Presence {
             Some(arrival) if arrival.payload().is_empty() => {
                 "a presence needs a payload, since an empty one clears it"
             }
-            _ if self.grace > MAX_GRACE => "the grace may be 24 h at most",
+            _ if self.grace > MAX_GRACE && !is_of_session => "the grace may be 24 h at most",
             _ => return Ok(()),
         };
         Err(Error::new(ErrorKind::Invalid, why))

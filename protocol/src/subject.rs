@@ -78,6 +78,12 @@ impl Filter {
         Ok(Self(String::from_utf8_lossy(filter.as_ref()).into()))
     }
 
+    /// A filter that matches nothing, since no subject has a control character. No client can send it.
+    #[doc(hidden)]
+    pub fn nothing() -> Self {
+        Self("\t".into())
+    }
+
     /// The filter as text.
     pub fn as_str(&self) -> &str {
         &self.0

@@ -14,9 +14,10 @@
 //! # Ok(()) }
 //! ```
 
-// `gateway` has what is true of every transport. `native` and `web` only translate to it.
+// `gateway` has what is true of every transport. `native`, `web` and the crate `owlpost-mqtt` only translate to it.
 mod config;
-mod gateway;
+#[doc(hidden)]
+pub mod gateway;
 mod native;
 mod proxy;
 #[doc(hidden)]
@@ -26,4 +27,4 @@ mod web;
 pub use config::ProxyConfig;
 pub use proxy::Proxy;
 #[doc(hidden)]
-pub use web::{Envelope, admin::rows, new_message};
+pub use web::{Envelope, admin::rows, frames, new_message};

@@ -1,10 +1,13 @@
 //! The proxy's life and its readiness.
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
+use axum::Router;
+use futures_util::future::{BoxFuture, join_all};
 use owlpost::Error;
 use owlpost_server::{Ports, http::Readiness};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -15,9 +18,20 @@ use crate::{
 };
 
 /// A proxy.
-#[derive(Debug)]
 pub struct Proxy {
     gateway: Arc<Gateway>,
+    /// Of the transports that other crates have added.
+    routes: Router,
+    transports: Vec<SyncFuture>,
+}
+
+/// In a lock only so that a proxy can be shared between threads.
+type SyncFuture = Mutex<BoxFuture<'static, ()>>;
+
+impl fmt::Debug for Proxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Proxy").field("gateway", &self.gateway).finish_non_exhaustive()
+    }
 }
 
 impl Proxy {
@@ -26,7 +40,23 @@ impl Proxy {
     /// # Errors
     /// If a hub's address is not `host:port`.
     pub fn new(config: ProxyConfig) -> Result<Self, Error> {
-        Ok(Self { gateway: Gateway::new(config)? })
+        Ok(Self { gateway: Gateway::new(config)?, routes: Router::new(), transports: Vec::new() })
+    }
+
+    #[doc(hidden)]
+    pub fn gateway(&self) -> &Arc<Gateway> {
+        &self.gateway
+    }
+
+    /// Adds routes to its HTTP ports, and runs `serve` beside them. That must return once its clients have been drained.
+    #[doc(hidden)]
+    pub fn add_transport(
+        &mut self,
+        routes: Router,
+        serve: impl Future<Output = ()> + Send + 'static,
+    ) {
+        self.routes = std::mem::take(&mut self.routes).merge(routes);
+        self.transports.push(Mutex::new(Box::pin(serve)));
     }
 
     /// Serves clients until `shutdown`, and then drains: it fails `/readyz` for the drain delay,
@@ -65,13 +95,15 @@ impl Proxy {
         let clients = async {
             tokio::join!(
                 server.serve_native(native, open(audience)),
-                server.serve_http(http, web.routes(audience)),
+                server.serve_http(http, web.routes(audience, self.routes)),
+                join_all(self.transports.into_iter().map(Mutex::into_inner)),
                 drain
             );
             web.sockets_closed().await;
             admin_server.close();
         };
-        let (routes, open) = (web.routes(Audience::Operators), open(Audience::Operators));
+        let (routes, open) =
+            (web.routes(Audience::Operators, Router::new()), open(Audience::Operators));
         tokio::join!(clients, admin_server.serve_both(admin, routes, open));
         gateway.upstream.close().await;
     }

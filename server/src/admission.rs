@@ -7,6 +7,7 @@ use std::{
 
 use owlpost_protocol::{
     Error, ErrorKind, Operation, Token, admin::AdminReply, limits::MAX_FRAME_BYTES,
+    session::SessionAttach,
 };
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -102,6 +103,20 @@ impl Admission {
             .and_then(instant_of))
     }
 
+    /// Checks that `token` grants `operation`, which is not being made yet.
+    pub fn check(&self, operation: &Operation, token: Option<&Token>) -> Result<(), Error> {
+        let token = token.cloned().or_else(|| self.gate.anonymous_token());
+        self.gate
+            .authorize(operation, token.as_ref())
+            .map(drop)
+            .inspect_err(|error| self.meters.refused(error.kind()))
+    }
+
+    /// The topic that `token` names for MQTT, if this server checks tokens.
+    pub fn mqtt_topic(&self, token: Option<&Token>) -> Option<String> {
+        self.gate.mqtt_topic(token.cloned().or_else(|| self.gate.anonymous_token()).as_ref())
+    }
+
     /// For how long `token` is still valid, if this server checks tokens.
     pub fn time_left(&self, token: &Token) -> Option<Duration> {
         Some(self.gate.expiry(token)?.duration_since(SystemTime::now()).unwrap_or_default())
@@ -131,8 +146,15 @@ impl Admission {
                 let bytes = publish.records.as_bytes().len();
                 let keys: usize =
                     publish.keys.iter().map(|key| key.as_str().len() + KEY_OVERHEAD_BYTES).sum();
+                let progress = publish
+                    .session
+                    .iter()
+                    .flat_map(|write| &write.progress)
+                    .map(|bytes| bytes.len())
+                    .sum::<usize>();
                 // Any publish must fit the smallest budget.
-                let cost = (bytes + keys + PUBLISH_OVERHEAD_BYTES).min(MAX_FRAME_BYTES) as u32;
+                let cost =
+                    (bytes + keys + progress + PUBLISH_OVERHEAD_BYTES).min(MAX_FRAME_BYTES) as u32;
                 let size = (publish.records.count(), bytes as u64);
                 (self.publish_bytes.reserve(cost, is_stock).await, Some(size))
             }
@@ -158,7 +180,13 @@ fn instant_of(expiry: SystemTime) -> Option<Instant> {
 fn weight(operation: &Operation) -> u32 {
     let items = match operation {
         Operation::Attach(attach) => {
-            attach.filters.len() + 64 * usize::from(attach.presence.is_some())
+            let state = match &attach.session {
+                Some(SessionAttach::Resume(state, _)) => {
+                    state.settings.len() + state.progress.len()
+                }
+                _ => 0,
+            };
+            attach.filters.len() + 64 * usize::from(attach.presence.is_some()) + state / 256
         }
         Operation::Read(read) => read.filters.len(),
         Operation::Settle(settle) => {

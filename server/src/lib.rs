@@ -33,7 +33,7 @@ pub use metrics::{Dropped, Meters, Role};
 #[doc(hidden)]
 pub use native::{Call, Channel, Responder, Session};
 #[doc(hidden)]
-pub use port::Connection;
+pub use port::{Arrival, Connection};
 pub use port::{Listener, Port, Ports, TcpListener, Tls};
 #[doc(hidden)]
 pub use server::Server;

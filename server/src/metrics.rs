@@ -44,6 +44,8 @@ pub enum Dropped {
     Stalled,
     /// It had held memory for longest when the server had no room left for slow clients.
     Buffers,
+    /// It broke a rule of its protocol.
+    Protocol,
 }
 
 type Survey = Box<dyn Fn() + Send>;
@@ -286,6 +288,7 @@ impl Meters {
             Dropped::Handshake => "handshake",
             Dropped::Stalled => "stalled",
             Dropped::Buffers => "buffers",
+            Dropped::Protocol => "protocol",
         };
         self.0.families.dropped.with_label_values(&[self.0.server, reason]).inc();
         let mut last_warning = self.0.last_warning.lock();

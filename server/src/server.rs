@@ -122,6 +122,11 @@ impl Server {
         self.0.drain.enlist()
     }
 
+    /// Waits for [`close`](Self::close).
+    pub async fn closed(&self) {
+        self.0.closing.cancelled().await;
+    }
+
     /// Closes the ports, and starts to move the clients off.
     pub fn close(&self) {
         self.0.closing.cancel();

@@ -4,6 +4,7 @@ pub(crate) mod cluster;
 pub(crate) mod fan_out;
 pub(crate) mod idle;
 pub(crate) mod latency;
+pub(crate) mod mqtt;
 pub(crate) mod queues;
 pub(crate) mod scale;
 pub(crate) mod subjects;

@@ -2,7 +2,10 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use anyhow::{Context, Result, ensure};
 use clap::builder::BoolishValueParser;
+use owlpost::Topic;
+use owlpost_mqtt::MqttConfig;
 use owlpost_proxy::ProxyConfig;
 
 use super::values::{count, origin, pause, socket_address, timeout};
@@ -25,6 +28,15 @@ pub(crate) struct FrontArgs {
     #[arg(long, value_name = "ORIGIN[,ORIGIN]", value_delimiter = ',', value_parser = origin)]
     allow_origin: Vec<String>,
 
+    /// Serve MQTT on this address, and over WebSocket at /mqtt on --http-listen
+    #[arg(long, value_name = "ADDR", value_parser = socket_address, help_heading = "MQTT")]
+    pub(crate) mqtt_listen: Option<SocketAddr>,
+    /// The topic whose subjects are MQTT's topic names, unless a token names another [default: mqtt]
+    #[arg(long, value_name = "NAME", help_heading = "MQTT")]
+    mqtt_topic: Option<Topic>,
+    /// The longest keep-alive for clients of version 5; keep it below the balancer's idle timeout
+    #[arg(long, value_name = "TIME", value_parser = timeout, help_heading = "MQTT")]
+    mqtt_max_keep_alive: Option<Duration>,
     /// Demand a PROXY header, of version 1 or 2, on each of the proxy's ports but --admin-listen
     #[arg(long, value_parser = BoolishValueParser::new(), help_heading = "Load balancer")]
     pub(crate) proxy_protocol: bool,
@@ -55,6 +67,23 @@ pub(crate) struct FrontArgs {
 }
 
 impl FrontArgs {
+    pub(crate) fn mqtt_config(&self) -> Result<MqttConfig> {
+        let has_settings = self.mqtt_topic.is_some() || self.mqtt_max_keep_alive.is_some();
+        ensure!(
+            self.mqtt_listen.is_some() || !has_settings,
+            "--mqtt-topic and --mqtt-max-keep-alive need --mqtt-listen"
+        );
+        let mut config =
+            MqttConfig::new(self.mqtt_topic.clone().map_or_else(|| Topic::new("mqtt"), Ok)?);
+        if let Some(time) = self.mqtt_max_keep_alive {
+            let seconds = u16::try_from(time.as_secs())
+                .ok()
+                .filter(|seconds| *seconds > 0 && time.subsec_nanos() == 0);
+            config.max_keep_alive_seconds =
+                Some(seconds.context("--mqtt-max-keep-alive is 1 to 65535 whole seconds")?);
+        }
+        Ok(config)
+    }
     /// A proxy that `has_peers` drains by default. The clients of a lone one have nowhere to go.
     pub(crate) fn configure(&self, config: &mut ProxyConfig, has_peers: bool) {
         let usual = |seconds| Duration::from_secs(if has_peers { seconds } else { 0 });

@@ -36,6 +36,9 @@ pub(crate) struct TokenArgs {
     #[arg(long, value_name = "PATTERN")]
     pub(crate) admin: Vec<String>,
 
+    /// The topic that its MQTT connections use, in place of the proxy's --mqtt-topic
+    #[arg(long, value_name = "NAME")]
+    pub(crate) mqtt_topic: Option<owlpost::Topic>,
     /// How long the token lasts
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
     pub(crate) ttl: Duration,

@@ -34,6 +34,7 @@ pub(super) struct BoundProxy {
     pub(super) http: SocketAddr,
     tls: Option<SocketAddr>,
     pub(super) admin: Option<SocketAddr>,
+    mqtt: Option<SocketAddr>,
 }
 
 impl BoundProxy {
@@ -67,8 +68,18 @@ impl BoundProxy {
         config.max_buffered_bytes = config.server.max_buffered_bytes;
         (config.server.http_address, config.is_local_only) =
             (Some(http), security.is_for_loopback_only);
+        let (mut proxy, mqtt_config, mut mqtt_ports) =
+            (Proxy::new(config)?, args.mqtt_config()?, Vec::new());
+        let mqtt = args
+            .mqtt_listen
+            .map(|at| bind(&mut mqtt_ports, at, "--mqtt-listen", Offer::Data, true))
+            .transpose()?;
+        if mqtt.is_some() {
+            owlpost_mqtt::add_to(&mut proxy, mqtt_ports, mqtt_config);
+        }
         Ok(Self {
-            proxy: Proxy::new(config)?,
+            proxy,
+            mqtt,
             ports,
             native,
             http,
@@ -87,6 +98,7 @@ impl fmt::Display for BoundProxy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "listen={} http={}", self.native, self.http)?;
         self.tls.iter().try_for_each(|address| write!(f, " tls={address}"))?;
-        self.admin.iter().try_for_each(|address| write!(f, " admin={address}"))
+        self.admin.iter().try_for_each(|address| write!(f, " admin={address}"))?;
+        self.mqtt.iter().try_for_each(|address| write!(f, " mqtt={address}"))
     }
 }

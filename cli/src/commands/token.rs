@@ -19,6 +19,7 @@ pub(crate) fn run(args: TokenArgs) -> Result<()> {
         id,
         subject,
         admin,
+        mqtt_topic,
         ttl,
         token_audience,
         token_issuer,
@@ -46,7 +47,7 @@ pub(crate) fn run(args: TokenArgs) -> Result<()> {
             publish.iter().map(|topic| PublishGrant::new(topic, subject.clone())).collect();
         grants.subscribe = subscribe.map(|grant| grant.with_subjects(subject.clone())).collect();
     }
-    grants.admin = admin;
+    (grants.admin, grants.mqtt_topic) = (admin, mqtt_topic.map(|topic| topic.to_string()));
 
     let token = (claims.sign(kid.as_deref(), &secrets::read(&key)?))
         .with_context(|| format!("cannot sign with {}", key.display()))?;

@@ -102,7 +102,9 @@ impl Caller {
         match &call.operation {
             Operation::Attach(attach) => attach.may_create(),
             Operation::Read(read) => read.is_fresh(),
-            operation => matches!(operation, Operation::Publish(_)),
+            operation => {
+                matches!(operation, Operation::Publish(publish) if publish.session.is_none())
+            }
         }
     }
 

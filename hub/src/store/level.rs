@@ -28,6 +28,8 @@ impl Level {
     pub(crate) const SUBJECTS: Self = Self(2);
     /// Shared subscriptions.
     pub(crate) const QUEUES: Self = Self(2);
+    /// MQTT's sessions.
+    pub(crate) const SESSIONS: Self = Self(2);
 
     /// The level in a stored field. The first release has left that empty.
     pub(crate) fn from_stored(number: u32) -> Self {

@@ -87,8 +87,19 @@ pub(super) enum Event {
     },
     /// It is about the topic with a shared subscription.
     Work(Work),
+    /// It is about the topic's MQTT client, which subscribes to its own messages.
+    Mqtt(Mqtt),
     /// There are no faults from here on.
     Healed,
+}
+
+/// Each has the message's number, and whether its QoS is 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mqtt {
+    /// Its PUBACK or PUBREC has come.
+    Confirmed(u32, bool),
+    /// It has been handed to the application.
+    Received(u32, bool),
 }
 
 /// A lease is known by its fence.

@@ -22,7 +22,7 @@ use history::{Entry, Event};
 pub use simulated::{Storage, simulate};
 use tokio::time::Instant;
 use torment::Victim;
-use workload::{Clients, Workload};
+use workload::{Clients, MqttDoor, Workload};
 
 /// What happened in one round. It shows as the faults and the violations.
 #[derive(Debug, PartialEq, Eq)]
@@ -74,18 +74,22 @@ struct Plan {
 }
 
 impl Plan {
-    /// Each topic has two twins: one whose messages have subjects, and one with a shared subscription.
+    /// Each topic has two twins: one whose messages have subjects, and one with a shared subscription. The MQTT
+    /// clients share one more.
     fn all_topics(&self) -> Vec<String> {
         self.topics
             .iter()
             .flat_map(|topic| [topic.clone(), workload::twin_of(topic), workload::queue_of(topic)])
+            .chain(["mqtt".into()])
             .collect()
     }
 }
 
 async fn play(victim: &mut impl Victim, plan: &Plan, dice: &mut Dice) -> Round {
     let (start, clients) = (Instant::now(), victim.clients());
-    let begin = |topic| Workload::start(clients.clone(), topic, plan.pace, start, dice.fork());
+    let begin = |topic| {
+        Workload::start(clients.clone(), victim.mqtt_door(), topic, plan.pace, start, dice.fork())
+    };
     let workloads: Vec<_> = plan.topics.iter().cloned().map(begin).collect();
     let (faults, journal) = torment::torment(victim, plan, start, dice).await;
     let histories = join_all(workloads.into_iter().map(Workload::finish)).await;

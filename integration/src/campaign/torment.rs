@@ -19,6 +19,7 @@ pub(super) trait Victim {
     const REST: Duration;
 
     fn clients(&self) -> Clients;
+    fn mqtt_door(&self) -> super::MqttDoor;
 
     fn choose(&self, topics: &[String], dice: &mut Dice) -> Self::Fault;
 

@@ -4,6 +4,7 @@
 //! libFuzzer, which is guided by coverage.
 
 mod frames;
+mod mqtt;
 mod ports;
 mod stored;
 mod texts;
@@ -22,12 +23,14 @@ pub struct Target {
 }
 
 /// All of them.
-pub const TARGETS: [Target; 11] = [
+pub const TARGETS: [Target; 13] = [
     frames::CODEC,
     frames::CLIENT,
     ports::NATIVE,
     ports::HTTP,
     ports::WEBSOCKET,
+    mqtt::SESSION,
+    mqtt::PORT,
     stored::SEGMENTS,
     stored::LOG,
     stored::METADATA,

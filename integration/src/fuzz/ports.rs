@@ -83,7 +83,7 @@ pub(super) const WEBSOCKET: Target = Target {
     },
 };
 
-async fn send(addresses: &[&str], input: &[u8]) {
+pub(super) async fn send(addresses: &[&str], input: &[u8]) {
     let world = Simulation::start(1, |_| {}).await;
     for address in addresses {
         let dialer = world.network.host(Simulation::CLIENTS);

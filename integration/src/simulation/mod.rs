@@ -25,6 +25,7 @@ use owlpost_hub::{
         embedded::{EmbeddedStore, MemoryDisk, StoreConfig},
     },
 };
+use owlpost_mqtt::MqttConfig;
 use owlpost_proxy::{Proxy, ProxyConfig};
 use owlpost_server::{Port, Ports};
 pub use runtime::run_simulated;
@@ -98,6 +99,10 @@ impl Simulation {
     /// Their HTTP ports, which expect a PROXY header.
     pub const WEB: [&str; 2] = ["proxy-a:2", "proxy-b:2"];
 
+    /// Their MQTT ports.
+    pub const MQTT: [&str; 2] = ["proxy-a:3", "proxy-b:3"];
+    /// A balancer's address for those.
+    pub(crate) const MQTT_VIP: &str = "vip:3";
     /// The address of a balancer in front of the proxies.
     pub(crate) const VIP: &str = "vip:1";
 
@@ -142,7 +147,13 @@ impl Simulation {
         let (address, mut config) = (Self::PROXIES[index], ProxyConfig::new(Self::HUBS.join(",")));
         (config.random, config.server.random) = (self.random.clone(), self.random.clone());
         config.dialer = self.network.host(address);
-        let proxy = Proxy::new(config).expect("valid addresses");
+        let mut proxy = Proxy::new(config).expect("valid addresses");
+        let mqtt = MqttConfig::new("mqtt".parse().expect("a valid name"));
+        owlpost_mqtt::add_to(
+            &mut proxy,
+            vec![Port::new(self.network.listen(Self::MQTT[index]))],
+            mqtt,
+        );
         let mut ports = Ports::from(self.network.listen(address));
         ports.http.push(Port::new(self.network.listen(Self::WEB[index])).with_proxy_header());
         self.proxies[index] = Some(Process::start(|shutdown| proxy.serve(ports, shutdown)));
@@ -152,6 +163,19 @@ impl Simulation {
         // First, so that it has no last words.
         self.network.strike(Self::PROXIES[index], fault);
         self.proxies[index] = None;
+    }
+
+    /// A proxy's machine dies, and nobody is told.
+    pub fn kill_proxy(&mut self, index: usize) {
+        self.crash_proxy(index, LinkFault::HalfOpen);
+    }
+
+    /// Has nothing get from a proxy to the hubs or back, or ends that.
+    pub fn set_cut_from_hubs(&self, index: usize, is_cut: bool) {
+        for hub in Self::HUBS {
+            self.network.set_partitioned(Self::PROXIES[index], hub, is_cut);
+            self.network.set_partitioned(hub, Self::PROXIES[index], is_cut);
+        }
     }
 
     /// SIGTERM to a proxy, and the wait for the exit.

@@ -109,13 +109,17 @@ impl Network {
     /// The balancer takes any proxy that listens, and cannot see partitions.
     fn resolve(&self, address: &str) -> Option<(&'static str, mpsc::Sender<DuplexStream>)> {
         let is_meant = |host| {
-            host == address || (address == Simulation::VIP && Simulation::PROXIES.contains(&host))
+            host == address
+                || (address == Simulation::VIP && Simulation::PROXIES.contains(&host))
+                || (address == Simulation::MQTT_VIP && Simulation::MQTT.contains(&host))
         };
         let ports = self.ports.lock();
         let open: Vec<_> =
             ports.iter().filter(|(host, port)| is_meant(**host) && !port.is_closed()).collect();
         let (host, port) = open[(self.random.next_u64() as usize).checked_rem(open.len())?];
-        Some((host, port.clone()))
+        // What strikes a proxy strikes its MQTT connections too.
+        let proxy = Simulation::MQTT.iter().position(|mqtt| mqtt == host);
+        Some((proxy.map_or(host, |index| Simulation::PROXIES[index]), port.clone()))
     }
 
     async fn carry(self: Arc<Self>, link: Arc<Link>, [mut near, mut far]: [DuplexStream; 2]) {

@@ -23,6 +23,7 @@ mod http_publishing;
 mod key_sets;
 mod limits;
 mod manual;
+mod mqtt;
 mod observing;
 mod positions;
 mod queues;

@@ -14,7 +14,7 @@ use crate::support::{
 };
 
 /// A program from Node or the client's tools, to be run in the client's folder once that has been built.
-async fn tool(program: &str) -> Command {
+pub(crate) async fn tool(program: &str) -> Command {
     static FOLDERS: OnceCell<String> = OnceCell::const_new();
     let install =
         async || output_of(&mut Command::new(repository().join("integration/node-tools"))).await;
@@ -25,7 +25,7 @@ async fn tool(program: &str) -> Command {
     command
 }
 
-async fn output_of(command: &mut Command) -> String {
+pub(crate) async fn output_of(command: &mut Command) -> String {
     let output = command
         .output()
         .await

@@ -10,6 +10,7 @@ mod embedded;
 mod fixtures;
 mod fuzzing;
 mod isolation;
+mod mqtt;
 mod ownership_of_ledgers;
 mod presence;
 mod procedures;

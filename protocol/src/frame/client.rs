@@ -13,8 +13,8 @@ use super::{
 };
 use crate::{
     Ack, Attach, EndReason, Error, ErrorKind, Filter, Handle, HolderId, IdempotencyKey, MessageId,
-    Operation, ProducerId, Publish, Read, Records, Sequence, SubscriberId, Ticket, Token, Topic,
-    Unsubscribe,
+    Operation, ProducerId, Publish, Read, Records, RecordsBuilder, Sequence, SubscriberId, Ticket,
+    Token, Topic, Unsubscribe,
     codec::WriteBuffer,
     limits::{MAX_KEYS_PER_BATCH, MAX_PROXIES},
     wire::{self, OperationType, pub_sub_request::Extension},
@@ -154,6 +154,7 @@ fn encode_operation(operation: &Operation) -> Extension {
             idempotency_key: publish.key.as_ref().map(IdempotencyKey::to_bytes),
             idempotency_keys: publish.keys.iter().map(IdempotencyKey::to_bytes).collect(),
             if_id: publish.if_id,
+            session: publish.session.as_deref().map(|write| Box::new(write.into())),
         }),
         Operation::Attach(attach) => Extension::Attach(Box::new(wire::Attach {
             subscriber_id: attach.subscriber.to_bytes(),
@@ -176,6 +177,7 @@ fn encode_operation(operation: &Operation) -> Extension {
             tell_caught_up: attach.tell_caught_up.then_some(true),
             presence: attach.presence.as_ref().map(Into::into),
             work: attach.work.map(Into::into),
+            session: attach.session.as_ref().map(Into::into),
         })),
         Operation::Read(read) => Extension::Read(wire::Read {
             empty_deliveries: read.empty_deliveries.then_some(true),
@@ -260,8 +262,16 @@ impl Received {
             }
             Extension::Publish(publish) => Operation::Publish(Publish {
                 topic: topic()?,
-                records: Records::parse(request.records.unwrap_or_default())?
-                    .compacted(frame_bytes),
+                records: match request.records.unwrap_or_default() {
+                    none if none.is_empty() && publish.session.is_some() => {
+                        RecordsBuilder::default().finish()
+                    }
+                    records => Records::parse(records)?.compacted(frame_bytes),
+                },
+                session: publish
+                    .session
+                    .map(|write| (*write).try_into().map(Box::new))
+                    .transpose()?,
                 sequence: publish.sequence.map(|sequence| Sequence {
                     producer: ProducerId(sequence.producer.into()),
                     epoch: sequence.epoch,
@@ -336,6 +346,7 @@ fn decode_attach(topic: Topic, attach: wire::Attach) -> Result<Box<Attach>, Erro
         filters: attach.filters.iter().map(Filter::new).collect::<Result<_, _>>()?,
         presence: attach.presence.map(TryInto::try_into).transpose()?,
         work: attach.work.map(Into::into),
+        session: attach.session.map(TryInto::try_into).transpose()?,
         subscriber: SubscriberId::new(attach.subscriber_id)?,
         holder: HolderId(attach.holder.into()),
         ticket: attach.ticket.map(|t| Ticket::new(t.latest.into(), t.first.map(Into::into))),

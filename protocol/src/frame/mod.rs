@@ -7,6 +7,7 @@ mod convert;
 mod hello;
 mod queue;
 mod server;
+mod session;
 pub mod stock;
 pub mod stock_hub;
 

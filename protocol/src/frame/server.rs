@@ -157,6 +157,7 @@ impl From<&Attached> for wire::Attached {
             preferences: (&attached.preferences).into(),
             current_until: Some(attached.current_until).filter(|id| *id > 0),
             is_standby: attached.is_standby.then_some(true),
+            session: attached.session.as_deref().map(|info| Box::new(info.into())),
         }
     }
 }
@@ -171,6 +172,7 @@ impl From<wire::Attached> for Attached {
             next_id: attached.next_id,
             acks_from: attached.acks_from.into(),
             preferences: attached.preferences.into(),
+            session: attached.session.map(|info| Box::new((*info).into())),
         }
     }
 }

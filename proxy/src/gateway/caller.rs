@@ -2,17 +2,21 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use owlpost::{Client, Error, Request, Response, Token, admin::Admin, relay::Operation};
+use owlpost::{
+    Client, Error, Request, Response, Token,
+    admin::Admin,
+    relay::{Attached, Operation},
+};
 use owlpost_server::{Admission, Pass};
 
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
-use super::{Gateway, renewal::Renewal};
+use super::{Forwarder, Gateway, renewal::Renewal};
 
 #[derive(Clone)]
-pub(crate) struct Caller {
-    pub(crate) gateway: Arc<Gateway>,
-    pub(super) address: SocketAddr,
+pub struct Caller {
+    pub gateway: Arc<Gateway>,
+    pub address: SocketAddr,
     admission: Admission,
     token: Option<Token>,
     /// Tells its streams of each new token, if it can get one.
@@ -21,7 +25,7 @@ pub(crate) struct Caller {
 
 impl Caller {
     /// Fails unless `token` is valid, whatever it grants, or none is needed.
-    pub(crate) fn new(
+    pub fn new(
         gateway: Arc<Gateway>,
         address: SocketAddr,
         token: Option<Token>,
@@ -61,7 +65,34 @@ impl Caller {
         self.admission.admit(operation, self.token.clone()).await
     }
 
-    pub(crate) async fn call(mut self, operation: Operation) -> Result<Response, Error> {
+    /// Checks that its token grants `operation`, as far as the proxy can tell.
+    pub fn check(&self, operation: &Operation) -> Result<(), Error> {
+        self.admission.check(operation, self.token.as_ref())
+    }
+
+    /// The topic that its token names for MQTT.
+    pub fn mqtt_topic(&self) -> Option<String> {
+        self.admission.mqtt_topic(self.token.as_ref())
+    }
+
+    /// Sends an attach or a read. Also returns the owner's answer, and when the token expires.
+    pub async fn attach(
+        &mut self,
+        operation: Operation,
+    ) -> Result<(Arc<Forwarder>, Attached, Option<Instant>), Error> {
+        let pass = self.admit(&operation).await?;
+        let (expiry, started) =
+            (pass.expiry(), self.gateway.attach(Request::new(operation).with_token(pass.token())));
+        let result = async {
+            let (forwarder, attached) = started?;
+            Ok((forwarder, attached.await?, expiry))
+        };
+        let result = result.await;
+        pass.finish(&result);
+        result
+    }
+
+    pub async fn call(mut self, operation: Operation) -> Result<Response, Error> {
         let pass = self.admit(&operation).await?;
         let result = self.gateway.send(Request::new(operation).with_token(pass.token())).await;
         let result = result.and_then(|response| match &response {
@@ -72,10 +103,20 @@ impl Caller {
         result
     }
 
-    /// The SDK's admin calls, each made as this caller.
-    pub(crate) fn admin(self) -> Admin {
+    /// An SDK client whose requests are made as this caller.
+    pub fn client(self) -> Client {
         let builder = Client::builder("").random(self.gateway.config.random.clone());
-        let call = move |request: Request| self.clone().call(request.operation().clone());
-        builder.build_over(tower::service_fn(call)).admin()
+        let call = move |request: Request| {
+            let mut operation = request.operation().clone();
+            if let Operation::Attach(attach) = &mut operation {
+                attach.peer = Some(self.address);
+            }
+            self.clone().call(operation)
+        };
+        builder.build_over(tower::service_fn(call))
+    }
+
+    pub(crate) fn admin(self) -> Admin {
+        self.client().admin()
     }
 }

@@ -40,7 +40,7 @@ pub(crate) trait Outlet {
 
 /// Shared by whoever hears the client, and the task that forwards deliveries.
 #[derive(Debug)]
-pub(crate) struct Forwarder {
+pub struct Forwarder {
     gateway: Arc<Gateway>,
     upstream: OnceLock<Attachment>,
     credit: Mutex<Credit>,
@@ -72,6 +72,19 @@ impl Forwarder {
         self.upstream.get_or_init(|| attachment).attached().clone()
     }
 
+    /// The hub's end, for a transport that takes each delivery when it has room, in place of [`run`](Self::run).
+    pub fn upstream(&self) -> Option<&Attachment> {
+        self.upstream.get()
+    }
+
+    /// Such a transport has taken `batch`, and has room for as much again.
+    pub fn taken(&self, batch: &Batch) {
+        self.account(|account| {
+            account.forwarded(batch.cost());
+            account.granted(batch.cost());
+        });
+    }
+
     pub(crate) fn flow(&self, credit: u64, acked: Option<MessageId>) {
         if let (Some(upstream), Some(id)) = (self.upstream.get(), acked) {
             upstream.ack(id);
@@ -94,7 +107,7 @@ impl Forwarder {
 
     /// Ends the attachment at once: for `reason`, or because the client has asked. The future
     /// completes when the hub has freed the subscription.
-    pub(crate) fn detach(&self, reason: Option<EndReason>) -> impl Future<Output = ()> + use<> {
+    pub fn detach(&self, reason: Option<EndReason>) -> impl Future<Output = ()> + use<> {
         let _ = self.reason.set(reason);
         let freed = self.upstream.get().map(|upstream| upstream.detach(reason));
         async move {

@@ -20,13 +20,13 @@ const PAGE_BYTES: usize = 512 << 10;
 /// How much the hub sends ahead. What is on its way when the page is full is wasted.
 const CREDIT_BYTES: u64 = 64 << 10;
 
-pub(crate) struct PageParams {
+pub struct PageParams {
     read: Read,
     limit: usize,
 }
 
 impl PageParams {
-    pub(crate) fn new(
+    pub fn new(
         topic: Topic,
         start: Option<Start>,
         filters: Vec<Filter>,
@@ -51,23 +51,23 @@ impl PageParams {
     }
 }
 
-pub(crate) type Stored = (MessageId, SystemTime, Message);
+pub type Stored = (MessageId, SystemTime, Message);
 
 #[derive(Default)]
-pub(crate) struct Page {
-    pub(crate) messages: Vec<Stored>,
+pub struct Page {
+    pub messages: Vec<Stored>,
     /// Where the next page starts.
-    pub(crate) next: MessageId,
+    pub next: MessageId,
     /// Messages before the page's first that were asked for, and that retention has dropped.
-    pub(crate) gap: Option<RangeInclusive<MessageId>>,
+    pub gap: Option<RangeInclusive<MessageId>>,
     /// Set while there may be more current values. The next page must be asked for with it.
-    pub(crate) current_until: Option<MessageId>,
+    pub current_until: Option<MessageId>,
     /// Nothing more was waiting.
-    pub(crate) is_caught_up: bool,
+    pub is_caught_up: bool,
 }
 
 impl Page {
-    pub(crate) async fn read(caller: Caller, params: PageParams) -> Result<Self, Error> {
+    pub async fn read(caller: Caller, params: PageParams) -> Result<Self, Error> {
         Self::read_those(caller, params, |_| true).await
     }
 

@@ -20,11 +20,13 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-pub(crate) use caller::Caller;
+pub use caller::Caller;
 use credit::Credit;
-pub(crate) use forward::{Forwarder, Outlet};
-pub(crate) use history::{Page, PageParams, Stored, current_value};
-pub(crate) use order::Order;
+pub use forward::Forwarder;
+pub(crate) use forward::Outlet;
+pub(crate) use history::current_value;
+pub use history::{Page, PageParams, Stored};
+pub use order::{Order, Place};
 use owlpost::{Error, ErrorKind, Request, Response, relay::Attached};
 use owlpost_server::{Role, Server};
 use producer_ids::ProducerIds;
@@ -38,9 +40,9 @@ use upstream::Upstream;
 use crate::ProxyConfig;
 
 #[derive(Debug)]
-pub(crate) struct Gateway {
-    pub(crate) config: ProxyConfig,
-    pub(crate) server: Server,
+pub struct Gateway {
+    pub config: ProxyConfig,
+    pub server: Server,
     pub(crate) upstream: Upstream,
     producer_ids: Arc<ProducerIds>,
     attachments: Arc<Semaphore>,
@@ -76,7 +78,7 @@ impl Gateway {
         async move { response.await.map_err(|error| gateway.upstream.explain(error)) }
     }
 
-    fn attachment_slot(&self) -> Result<OwnedSemaphorePermit, Error> {
+    pub fn attachment_slot(&self) -> Result<OwnedSemaphorePermit, Error> {
         self.attachments.clone().try_acquire_owned().map_err(|_| {
             let limit = self.config.max_attachments;
             let why =

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 /// The last request about each `T`, until it has been answered.
-pub(crate) struct Order<T>(Arc<Mutex<HashMap<T, Last>>>);
+pub struct Order<T>(Arc<Mutex<HashMap<T, Last>>>);
 
 /// Both signals are given by dropping their senders.
 struct Last {
@@ -18,7 +18,7 @@ struct Last {
 }
 
 /// A request's place. Drop it when the request has been answered.
-pub(crate) struct Place<T: Eq + Hash> {
+pub struct Place<T: Eq + Hash> {
     order: Order<T>,
     about: T,
     earlier: Option<oneshot::Receiver<()>>,
@@ -35,7 +35,7 @@ impl<T> Default for Order<T> {
 impl<T: Clone + Eq + Hash> Order<T> {
     /// A request waits for the answer to the one before it. Those of one `group` keep their order by
     /// other means, and so wait only until the one before has been sent.
-    pub(crate) fn join(&self, about: T, group: Option<u64>) -> Place<T> {
+    pub fn join(&self, about: T, group: Option<u64>) -> Place<T> {
         let ((tell_sent, sent), (tell_answered, answered)) =
             (oneshot::channel(), oneshot::channel());
         let before = self.0.lock().insert(about.clone(), Last { group, sent, answered });
@@ -54,7 +54,7 @@ impl<T: Clone + Eq + Hash> Order<T> {
 
 impl<T: Eq + Hash> Place<T> {
     /// Runs `send` when this request's turn has come.
-    pub(crate) async fn in_turn<R>(&mut self, send: impl Future<Output = R>) -> R {
+    pub async fn in_turn<R>(&mut self, send: impl Future<Output = R>) -> R {
         if let Some(earlier) = self.earlier.take() {
             let _ = earlier.await;
         }

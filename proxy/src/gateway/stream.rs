@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::future::OptionFuture;
 use owlpost::{
     AttachmentNumber, Checkpoint, EndReason, Error, ErrorKind, Filter, Mode, Outcome, Preferences,
-    Request, Start, SubscriberId, Topic,
+    Start, SubscriberId, Topic,
     relay::{
         Attach, Attached, HolderId, MAX_CREDIT_BYTES, Operation, Presence, Progress, Read, Ticket,
         Work,
@@ -152,25 +152,17 @@ impl Stream {
         let is_first_create = params.mode == Some(Mode::Create) && params.resume.is_none();
         let is_reader = params.subscriber.is_none();
         let (operation, mut progress) = params.into_operation(&caller)?;
-        let pass = caller.admit(&operation).await?;
+        caller.check(&operation)?;
         if has_attached(&progress) && progress == spent(progress) {
             return Err(
                 Error::new(ErrorKind::Killed, "a copy of this client has taken over").into()
             );
         }
         let renewal = caller.renewal_of(&operation);
-        let (expiry, started) = (
-            pass.expiry(),
-            caller.gateway.attach(Request::new(operation).with_token(pass.token())),
-        );
-        let result = async {
-            let (forwarder, attached) = started?;
-            Ok((forwarder, attached.await?))
-        };
-        let result: Result<_, Error> = result.await;
-        pass.finish(&result);
-        let (forwarder, attached) =
-            result.map_err(|error| classify(error, progress, is_first_create))?;
+        let (forwarder, attached, expiry) = caller
+            .attach(operation)
+            .await
+            .map_err(|error| classify(error, progress, is_first_create))?;
 
         if !has_attached(&progress) {
             progress.first = attached.number;

@@ -33,6 +33,7 @@ pub use envelope::Envelope;
 use owlpost::ErrorKind;
 use owlpost_server::http::{self, Readiness, Refusal};
 use renderings::Renderings;
+pub use socket::frames;
 use tokio_util::task::TaskTracker;
 
 use crate::gateway::Gateway;
@@ -64,7 +65,8 @@ impl Web {
         }
     }
 
-    pub(crate) fn routes(&self, audience: Audience) -> Router {
+    /// `added` are the routes of other crates' transports.
+    pub(crate) fn routes(&self, audience: Audience, added: Router) -> Router {
         // axum would answer HEAD with the GET handler, which takes a subscription over.
         let only_get = async || {
             let refusal =
@@ -90,7 +92,7 @@ impl Web {
             unguarded = unguarded.merge(pages::console()).merge(metrics);
         }
         let routes = routes.route_layer(middleware::from_fn(query::read));
-        http::with_fallbacks(routes.with_state(self.clone()).merge(unguarded))
+        http::with_fallbacks(routes.with_state(self.clone()).merge(unguarded).merge(added))
             .layer(middleware::from_fn_with_state(self.gateway.clone(), origins::guard))
     }
 

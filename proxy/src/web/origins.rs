@@ -33,7 +33,7 @@ pub(super) async fn guard(
     let host = request.uri().authority().map(Authority::as_str).or(text(request.headers(), HOST));
     let verdict =
         judge(&gateway.config, request.uri(), request.headers(), host.unwrap_or_default());
-    let is_api = request.uri().path().starts_with("/v1/");
+    let is_api = request.uri().path().starts_with("/v1/") || request.uri().path() == "/mqtt";
     // A page that is not allowed can then load the client, and learn why its WebSocket is refused.
     let is_for_any_page = request.uri().path() == "/owlpost.js"
         || (request.uri().path() == "/v1/ws" && verdict.is_err());

@@ -71,7 +71,7 @@ impl<T> Policy<Request, T, Error> for RetryPolicy {
             && match &request.operation {
                 // Repeated, it could delete a subscription that somebody has made in the meantime.
                 Operation::Unsubscribe(unsubscribe) => unsubscribe.number.is_none(),
-                Operation::Publish(publish) => !publish.has_keys(),
+                Operation::Publish(publish) => !publish.has_keys() && publish.session.is_none(),
                 // Repeated, what has counted would be refused, and only the caller can allow for that.
                 Operation::Settle(_) => true,
                 _ => false,

@@ -120,6 +120,11 @@ impl Gate {
         self.claims(self.checks.as_ref()?, Some(token)).ok()?.check_time(SystemTime::now()).ok()?
     }
 
+    /// The topic that a valid token names for MQTT.
+    pub(crate) fn mqtt_topic(&self, token: Option<&Token>) -> Option<String> {
+        self.claims(self.checks.as_ref()?, token).ok()?.grants.mqtt_topic.clone()
+    }
+
     fn judge_insider(&self, token: Option<&Token>) -> Option<Result<(), Error>> {
         self.insiders.as_ref()?.judge(token?)
     }

@@ -4,6 +4,7 @@ use owlpost_protocol::{
     Ack, Attach, Error, ErrorKind, Filter, Mode, Operation, Presence, Settle, SubscriberId, Topic,
     Unsubscribe,
     admin::{AdminReply, AdminRequest, ProcedureInfo, ProcedureRequest, Task},
+    session::{SessionAttach, group_filter},
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +23,8 @@ pub struct Grants {
     pub subscribe: Vec<SubscribeGrant>,
     /// The topics to administer. Calls about the whole deployment need `*`.
     pub admin: Vec<String>,
+    /// The topic that the bearer's MQTT connections use, in place of the proxy's. It grants nothing by itself.
+    pub mqtt_topic: Option<String>,
 }
 
 /// Allows publishing some subjects in some topics.
@@ -71,8 +74,15 @@ impl Grants {
     pub(super) fn check(&self, operation: &Operation) -> Result<(), Error> {
         match operation {
             Operation::Ping => Ok(()),
-            Operation::Publish(publish) => self
-                .check_publish(&publish.topic, publish.records.each().map(|record| record.subject)),
+            Operation::Publish(publish) => match &publish.session {
+                Some(write) if !self.may_hold(&publish.topic, &write.subscriber) => {
+                    deny(&format!("the subscription {:?}", write.subscriber))
+                }
+                _ => self.check_publish(
+                    &publish.topic,
+                    publish.records.each().map(|record| record.subject),
+                ),
+            },
             Operation::Read(read) if any(&self.admin, &read.topic) => Ok(()),
             Operation::Read(read) => {
                 check_filters(self.on(&read.topic).collect(), &read.filters, "reading this topic")
@@ -129,7 +139,11 @@ impl Grants {
     }
 
     /// A worker's filters are those of all workers, and another can widen them. So they cannot keep it to some subjects.
+    /// Only a group's filter is fixed, by its name.
     fn check_worker(&self, topic: &Topic, subscriber: &SubscriberId) -> Result<(), Error> {
+        if let Some(filter) = group_filter(subscriber) {
+            return self.check_holder(topic, subscriber, &[filter]);
+        }
         match self.on(topic).any(|grant| grant.names(subscriber) && grant.subjects.is_none()) {
             true => Ok(()),
             false if self.may_hold(topic, subscriber) => {
@@ -161,13 +175,28 @@ impl Grants {
         }
     }
 
-    /// An attach without filters would get whatever the stored ones match, so it needs a grant of all subjects.
-    fn check_attach(
+    fn check_holder(
         &self,
-        Attach { topic, subscriber, filters, presence, .. }: &Attach,
+        topic: &Topic,
+        subscriber: &SubscriberId,
+        filters: &[Filter],
     ) -> Result<(), Error> {
         let grants = self.on(topic).filter(|grant| grant.names(subscriber)).collect();
-        check_filters(grants, filters, &format!("the subscription {subscriber:?}"))?;
+        check_filters(grants, filters, &format!("the subscription {subscriber:?}"))
+    }
+
+    /// An attach without filters would get whatever the stored ones match, so it needs a grant of all subjects. A
+    /// session's gets nothing.
+    fn check_attach(
+        &self,
+        Attach { topic, subscriber, filters, presence, session, .. }: &Attach,
+    ) -> Result<(), Error> {
+        if session.is_none() || !filters.is_empty() || !self.may_hold(topic, subscriber) {
+            self.check_holder(topic, subscriber, filters)?;
+        }
+        if let Some(SessionAttach::Resume(_, groups)) = session {
+            groups.iter().try_for_each(|group| self.check_worker(topic, group))?;
+        }
         // The owner publishes these in the holder's name.
         self.check_publish(
             topic,

@@ -15,6 +15,8 @@ pub(super) struct GrantsJson {
     subscribe: Vec<SubscribeGrant>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     admin: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mqtt_topic: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -28,8 +30,8 @@ enum Publish {
 }
 
 impl From<GrantsJson> for Grants {
-    fn from(GrantsJson { publish, subscribe, admin }: GrantsJson) -> Self {
-        let mut grants = Self { subscribe, admin, ..Self::default() };
+    fn from(GrantsJson { publish, subscribe, admin, mqtt_topic }: GrantsJson) -> Self {
+        let mut grants = Self { subscribe, admin, mqtt_topic, ..Self::default() };
         for grant in publish {
             match grant {
                 Publish::Topic(pattern) => grants.publish.push(pattern),
@@ -41,12 +43,13 @@ impl From<GrantsJson> for Grants {
 }
 
 impl From<Grants> for GrantsJson {
-    fn from(Grants { publish, publish_subjects, subscribe, admin }: Grants) -> Self {
+    fn from(Grants { publish, publish_subjects, subscribe, admin, mqtt_topic }: Grants) -> Self {
         let narrow = publish_subjects.into_iter().map(Publish::Subjects);
         Self {
             publish: publish.into_iter().map(Publish::Topic).chain(narrow).collect(),
             subscribe,
             admin,
+            mqtt_topic,
         }
     }
 }

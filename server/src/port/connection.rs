@@ -54,7 +54,7 @@ impl Connection {
     }
 
     /// Waits for [`close`](Self::close), in the task that otherwise reads.
-    pub(crate) async fn closed(&self) {
+    pub async fn closed(&self) {
         poll_fn(|cx| if self.check_read(cx).is_err() { Poll::Ready(()) } else { Poll::Pending })
             .await;
     }

@@ -94,15 +94,18 @@ impl<L: Listener> From<L> for Ports {
 }
 
 /// A connection that is ready for its first request.
-pub(crate) struct Arrival {
-    pub(crate) transport: Box<dyn Transport>,
-    pub(crate) peer: SocketAddr,
-    pub(crate) connection: Connection,
+pub struct Arrival {
+    /// Its bytes, after any PROXY header and TLS.
+    pub transport: Box<dyn Transport>,
+    /// The client's address.
+    pub peer: SocketAddr,
+    /// The handle that closes it.
+    pub connection: Connection,
     pub(crate) is_http2: bool,
     /// When that request must be complete.
-    pub(crate) deadline: Instant,
+    pub deadline: Instant,
     /// What it is to be answered with, if the connection is not to be served.
-    pub(crate) refusal: Option<Error>,
+    pub refusal: Option<Error>,
 }
 
 impl Arrival {
@@ -118,7 +121,7 @@ impl Arrival {
 
 impl Server {
     /// Runs `handle` on each connection until the server closes, then waits for those still running.
-    pub(crate) async fn accept_all<F: Future<Output = ()> + Send>(
+    pub async fn accept_all<F: Future<Output = ()> + Send>(
         &self,
         ports: impl IntoIterator<Item = Port>,
         handle: impl FnOnce(Arrival) -> F + Clone + Send + 'static,

@@ -48,7 +48,7 @@ impl Tls {
                 rustls::Error::InconsistentKeys(_) => invalid("the key is not the certificate's"),
                 cause => invalid(format!("the certificate or its key is unusable: {cause}")),
             })?;
-        config.alpn_protocols = vec![HTTP2.into(), b"http/1.1".into()];
+        config.alpn_protocols = vec![HTTP2.into(), b"http/1.1".into(), b"mqtt".into()];
         Ok(Self(Arc::new(Mutex::new(Arc::new(config)))))
     }
 

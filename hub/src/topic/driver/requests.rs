@@ -1,8 +1,8 @@
 //! Takes each request of a client to the part of the topic that decides it.
 
 use owlpost_protocol::{
-    Ack, Batch, Error, ErrorKind, Mode, Operation, Position, Publish, Published, Read, Reply,
-    Settle, Start, Unsubscribe, admin::AdminRequest, frame::Flow,
+    Ack, Batch, Error, ErrorKind, Mode, Operation, Outcome, Position, Publish, Published, Read,
+    Reply, Settle, Start, Unsubscribe, admin::AdminRequest, frame::Flow, session::SessionWrite,
 };
 use owlpost_server::{Call, Responder};
 
@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     store::{Level, StoreError, Urgency},
+    stored::{BatchHead, SessionStep},
     topic::{
         attachment::AttachmentId,
         ingest::{self, Ingested},
@@ -38,7 +39,10 @@ pub(super) fn handle(serving: &mut Serving, call: Call) {
         },
         Operation::Attach(attach) => return serving.attach(attach, responder),
         Operation::Read(request) => return read(serving, &request, responder),
-        Operation::Publish(request) => publish(serving, request),
+        Operation::Publish(mut request) => match request.session.take() {
+            Some(write) => write_session(serving, request, &write),
+            None => publish(serving, request, None),
+        },
         // A number can be guessed, so it alone must not pass for the administrator's.
         Operation::Ack(Ack { subscriber, .. })
         | Operation::Unsubscribe(Unsubscribe { subscriber, number: Some(_), .. })
@@ -83,6 +87,11 @@ fn check_level(serving: &mut Serving, operation: &Operation) -> Result<(), Error
         {
             "shared subscriptions"
         }
+        Operation::Attach(attach)
+            if attach.session.is_some() && serving.recorder.level() < Level::SESSIONS =>
+        {
+            "MQTT"
+        }
         _ if serving.recorder.level() >= Level::SUBJECTS => return Ok(()),
         Operation::Publish(publish) if publish.records.has_subjects() => "subjects",
         Operation::Attach(attach) if !attach.filters.is_empty() => "a subscription's filters",
@@ -123,9 +132,41 @@ fn check_origin(serving: &Serving, operation: &Operation) -> Result<(), Error> {
     Err(Error::new(ErrorKind::Deleted, why))
 }
 
+/// MQTT has no message ids, so the answer has none.
+fn write_session(
+    serving: &mut Serving,
+    request: Publish,
+    write: &SessionWrite,
+) -> Result<Reply, Error> {
+    if request.sequence.is_some() || request.has_keys() || request.if_id.is_some() {
+        return Err(Error::new(
+            ErrorKind::Invalid,
+            "a session's write has no sequence, key or condition",
+        ));
+    }
+    match serving.subscriptions(|all| all.begin_session_write(write))? {
+        Some(step) if request.records.count() > 0 => {
+            drop(publish(serving, request, Some(step.into()))?)
+        }
+        Some(step) if step.progress.is_some() => {
+            serving.recorder.try_commit(Change::SessionStep(step))?
+        }
+        _ => {}
+    }
+    if let Some(end) = write.end {
+        let ended = serving.subscriptions(|all| all.end_session(&write.subscriber, end));
+        ended.map_err(|error| error.with_outcome(Outcome::Unknown))?;
+    }
+    Ok(Reply::Done)
+}
+
 /// The answer holds once the log is durable, which for a repeat covers an original that is still being
 /// written.
-fn publish(serving: &mut Serving, mut publish: Publish) -> Result<Reply, Error> {
+fn publish(
+    serving: &mut Serving,
+    mut publish: Publish,
+    session_step: Option<Box<SessionStep>>,
+) -> Result<Reply, Error> {
     let (config, clock) = (&serving.environment.config, &serving.environment.clock);
     let (now, lifetime) = (clock.now_micros(), config.producer_lifetime);
     for traffic in [&serving.traffic, &serving.environment.traffic] {
@@ -161,7 +202,9 @@ fn publish(serving: &mut Serving, mut publish: Publish) -> Result<Reply, Error> 
             }
             let batch = Batch::new(head.first_id, head.time_micros, publish.records.clone());
             let published = Published::new(head.first_id, false, lifetime);
-            serving.recorder.try_commit(Change::Batch(head, publish.records))?;
+            serving
+                .recorder
+                .try_commit(Change::Batch(BatchHead { session_step, ..head }, publish.records))?;
             if serving.state().subscriptions().derived().is_some() {
                 serving.subscriptions(|all| all.note_batch());
             }

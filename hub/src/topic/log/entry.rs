@@ -76,6 +76,7 @@ pub(super) fn to_changes(stored: Stored, content: Bytes) -> Result<Vec<Change>, 
             let (id, change) = restore_queue(stored)?;
             Change::Queue(id, change)
         }
+        Stored::SessionStep(step) => Change::SessionStep(step),
         Stored::Unsubscribed(id) => Change::Unsubscribed(name(id)?),
         Stored::Retention(retention) => Change::Retention(retention),
         Stored::Piece(_) => return Err(damaged("it is a piece of a piece")),
@@ -99,6 +100,7 @@ pub(super) fn from_change(change: &Change) -> Option<Stored> {
             ..Default::default()
         }),
         Change::Queue(id, change) => Stored::Queue(store_queue(id, change)),
+        Change::SessionStep(step) => Stored::SessionStep(step.clone()),
         Change::Unsubscribed(id) => Stored::Unsubscribed(id.to_string()),
         Change::Retention(retention) => Stored::Retention(*retention),
         Change::Checkpoint(part) => Stored::CheckpointPart(store_part(part.clone())),
@@ -190,6 +192,7 @@ pub(super) fn store_subscription(
         filtered: subscription.filtered.as_deref().map(store_filtered),
         presence: subscription.presence.as_deref().map(store_presence),
         queue: subscription.queue.as_deref().copied(),
+        session: subscription.session.as_deref().cloned(),
         options: options.iter().map(|(name, value)| (name.clone(), value.to_vec())).collect(),
     }
 }
@@ -219,6 +222,7 @@ fn restore_subscription(
         filtered: stored.filtered.map(restore_filtered).transpose()?,
         presence: stored.presence.map(restore_presence).transpose()?,
         queue: stored.queue.map(Box::new),
+        session: stored.session.map(Box::new),
     };
     Ok((SubscriberId::new(stored.subscriber).map_err(damaged)?, subscription))
 }
@@ -238,7 +242,14 @@ fn store_filtered(Filtered { selection, matches }: &Filtered) -> stored::Filtere
 
 fn restore_filtered(stored: stored::Filtered) -> Result<Box<Filtered>, StoreError> {
     let parse = |texts: Vec<String>| {
-        texts.into_iter().map(Filter::new).collect::<Result<Filters, _>>().map_err(damaged)
+        let parse = |text: String| {
+            if text == Filter::nothing().as_str() {
+                Ok(Filter::nothing())
+            } else {
+                Filter::new(text)
+            }
+        };
+        texts.into_iter().map(parse).collect::<Result<Filters, _>>().map_err(damaged)
     };
     let former = stored.former.into_iter().map(|former| Ok((former.until, parse(former.filters)?)));
     let selection = Selection {

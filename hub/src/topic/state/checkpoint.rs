@@ -6,6 +6,8 @@
 
 use owlpost_protocol::{MessageId, SubscriberId};
 
+use prost::Message as _;
+
 use super::{KeyUse, QueueChange, Subscription, TopicState, queues};
 use crate::stored::{Index, Mark, Producer, RetentionState};
 
@@ -85,7 +87,11 @@ impl CheckpointProgress {
                     .flat_map(|it| it.messages())
                     .map(|message| message.size())
                     .sum();
-                take(SUBSCRIPTION_BYTES + id.as_str().len() + options + filters + presence)
+                let session =
+                    entry.record.session.as_ref().map_or(0, |session| session.encoded_len());
+                take(
+                    SUBSCRIPTION_BYTES + id.as_str().len() + options + filters + presence + session,
+                )
             })
             .map(|(id, entry)| (id.clone(), entry.record.clone()))
             .collect();
@@ -165,6 +171,7 @@ mod tests {
             filtered: None,
             presence: None,
             queue: None,
+            session: None,
         };
         Change::Subscription(name(index), subscription)
     }

@@ -39,6 +39,11 @@ impl Subscription {
         self.filtered.as_ref().map_or(0, |filtered| within(filtered.matches))
     }
 
+    /// The shared subscriptions that it is a member of, if it is a session.
+    pub(crate) fn groups(&self) -> impl Iterator<Item = &str> {
+        self.session.iter().flat_map(|session| &session.groups).map(String::as_str)
+    }
+
     pub(crate) fn move_cursor(&mut self, cursor: MessageId) {
         // An ack covers one match at least. How many more is known only once it has reached the last.
         let left = self.filtered_backlog().saturating_sub(u64::from(cursor > self.done()));
@@ -80,6 +85,21 @@ pub(crate) struct Derived {
     pub(crate) backlogs: BTreeMap<u64, usize>,
     /// How many have a presence under each subject.
     pub(crate) present: HashMap<Box<str>, usize>,
+    /// How many sessions each group has as members.
+    pub(crate) members: HashMap<Box<str>, usize>,
+}
+
+fn recount<'a>(
+    counts: &mut HashMap<Box<str>, usize>,
+    were: impl IntoIterator<Item = &'a str>,
+    are: impl IntoIterator<Item = &'a str>,
+) {
+    are.into_iter().for_each(|name| *counts.entry(name.into()).or_default() += 1);
+    for name in were {
+        if let Some((name, count @ 2..)) = counts.remove_entry(name) {
+            counts.insert(name, count - 1);
+        }
+    }
 }
 
 impl Derived {
@@ -100,14 +120,10 @@ impl Derived {
             [before, after].map(|record| record.map_or(0, Subscription::filtered_backlog));
         self.resize_backlog(was, is);
         let [was, is] = [before, after].map(|record| record?.presence.as_ref()?.subject());
-        if let Some(subject) = is {
-            *self.present.entry(subject.into()).or_default() += 1;
-        }
-        if let Some((subject, count @ 2..)) =
-            was.and_then(|subject| self.present.remove_entry(subject))
-        {
-            self.present.insert(subject, count - 1);
-        }
+        recount(&mut self.present, was, is);
+        let [was, is] =
+            [before, after].map(|record| record.into_iter().flat_map(Subscription::groups));
+        recount(&mut self.members, was, is);
     }
 
     pub(super) fn resize_backlog(&mut self, from: u64, to: u64) {

@@ -22,7 +22,9 @@ pub(super) use retained::{Retained, Value, cost as retained_cost};
 pub(super) use stretches::Stretch;
 pub(super) use subscriptions::{Holder, Subscription, SubscriptionTable};
 
-use crate::stored::{BatchHead, Forget, Index, IndexSegment, Mark, Matches, RetentionState};
+use crate::stored::{
+    BatchHead, Forget, Index, IndexSegment, Mark, Matches, RetentionState, SessionStep,
+};
 
 #[derive(Clone, Debug)]
 pub(super) enum Change {
@@ -34,6 +36,7 @@ pub(super) enum Change {
     /// Says more exactly where a filtered subscription's backlog lies.
     Matches(SubscriberId, Matches),
     Queue(SubscriberId, QueueChange),
+    SessionStep(SessionStep),
     Unsubscribed(SubscriberId),
     Retention(RetentionState),
     Forget(Forget),
@@ -100,6 +103,7 @@ impl<L: Default> TopicState<L> {
                 }
                 self.subscriptions.add_batch(head.first_id, &records);
                 head.departed.iter().for_each(|id| self.subscriptions.end_presence(id));
+                head.session_step.iter().for_each(|step| self.subscriptions.step_session(step));
                 self.end = self.end.after(&head);
                 self.retention.oldest.get_or_insert(self.end);
                 self.producers.add_batch(&head);
@@ -115,6 +119,7 @@ impl<L: Default> TopicState<L> {
             }
             Change::Queue(id, change) => self.change_queue(&id, change),
             Change::Matches(id, matches) => self.subscriptions.set_matches(&id, matches),
+            Change::SessionStep(step) => self.subscriptions.step_session(&step),
             Change::Indexed(segment) => self.index.add_segment(segment),
             Change::Unsubscribed(id) => {
                 self.subscriptions.remove(&id);

@@ -9,7 +9,7 @@ use owlpost_protocol::{
 
 use super::filtered::{Derived, Filtered};
 use crate::{
-    stored::{Matches, QueueSettings},
+    stored::{Matches, QueueSettings, Session, SessionStep},
     topic::{search::Tally, small_map::SmallMap},
 };
 
@@ -46,6 +46,8 @@ pub(crate) struct Subscription {
     pub(crate) presence: Option<Arc<Presence>>,
     /// It is shared. Its cursor then passes the messages that are [tracked](super::QueueState) too.
     pub(crate) queue: Option<Box<QueueSettings>>,
+    /// A proxy holds it for an MQTT client.
+    pub(crate) session: Option<Box<Session>>,
 }
 
 #[derive(Debug)]
@@ -141,7 +143,7 @@ impl<L> SubscriptionTable<L> {
     where
         L: Default,
     {
-        if record.filtered.is_some() || record.presence.is_some() {
+        if record.filtered.is_some() || record.presence.is_some() || record.session.is_some() {
             self.derived.get_or_insert_default();
         }
         let existing = self.entries.get_mut(&id);
@@ -158,12 +160,24 @@ impl<L> SubscriptionTable<L> {
     }
 
     pub(super) fn set_cursor(&mut self, id: &SubscriberId, cursor: MessageId) {
-        self.change_backlog(id, |record| record.move_cursor(cursor));
+        self.change_backlog(id.as_str(), |record| record.move_cursor(cursor));
     }
 
     pub(super) fn set_matches(&mut self, id: &SubscriberId, matches: Matches) {
-        self.change_backlog(id, |record| {
+        self.change_backlog(id.as_str(), |record| {
             record.filtered.iter_mut().for_each(|filtered| filtered.matches = matches)
+        });
+    }
+
+    pub(super) fn step_session(&mut self, step: &SessionStep) {
+        self.change_backlog(step.subscriber.as_str(), |record| {
+            if step.cursor > record.cursor {
+                record.move_cursor(step.cursor);
+            }
+            if let Some(session) = &mut record.session {
+                session.serial = step.serial;
+                step.progress.iter().for_each(|progress| session.progress = progress.clone());
+            }
         });
     }
 
@@ -177,7 +191,7 @@ impl<L> SubscriptionTable<L> {
     }
 
     /// Replay may not have reached the subscription yet. Its part of the checkpoint then has this change.
-    fn change_backlog(&mut self, id: &SubscriberId, change: impl FnOnce(&mut Subscription)) {
+    fn change_backlog(&mut self, id: &str, change: impl FnOnce(&mut Subscription)) {
         let Some(record) = self.entries.get_mut(id).map(|entry| &mut entry.record) else { return };
         let before = record.filtered_backlog();
         change(record);

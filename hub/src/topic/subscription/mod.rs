@@ -21,8 +21,8 @@ pub(super) use context::{Context, Totals};
 pub(super) use effect::{Attaching, Attachment, Effect, Grant};
 pub(super) use filtering::Uncounted;
 use owlpost_protocol::{
-    Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, MessageId, Mode, Position,
-    Read, SubscriberId,
+    Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, Filter, MessageId, Mode,
+    Position, Read, SubscriberId,
     admin::{Page, SubscriptionInfo},
 };
 pub(super) use shared::Outlet;
@@ -109,7 +109,24 @@ impl Subscriptions<'_> {
 
     pub(super) fn attach(&mut self, id: AttachmentId, attach: &Attach) -> Result<Attaching, Error> {
         let is_worker = attach.mode == Mode::Shared;
-        match self.record(&attach.subscriber).map(|record| record.queue.is_some()) {
+        let record = self.record(&attach.subscriber);
+        if record.is_some_and(|record| record.session.is_some() != attach.session.is_some())
+            && attach.mode != Mode::Admin
+        {
+            let kind = if attach.session.is_some() {
+                "no MQTT session"
+            } else {
+                "an MQTT session, which only admin mode can borrow"
+            };
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format!("the subscription {:?} is {kind}", attach.subscriber),
+            ));
+        }
+        if let Some(request) = &attach.session {
+            return exclusive::session::attach(self, id, attach, request).map(Attaching::Granted);
+        }
+        match record.map(|record| record.queue.is_some()) {
             Some(is_shared) if is_shared != is_worker => Err(other_kind(
                 &attach.subscriber,
                 is_shared,
@@ -318,7 +335,8 @@ impl Subscriptions<'_> {
         info.backlog = (self.last_id + 1).saturating_sub(first_id);
         info.gap = (first_id - 1).saturating_sub(done);
         if let Some(filtered) = &record.filtered {
-            let filters = filtered.selection.routes();
+            let mut filters = filtered.selection.routes().to_vec();
+            filters.retain(|filter| *filter != Filter::nothing());
             info.filters = filters.iter().take(LISTED_FILTERS).map(ToString::to_string).collect();
             (info.filter_count, info.backlog) =
                 (filters.len() as u64, info.backlog.min(record.filtered_backlog()));

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::exclusive::session::least_wait;
 use crate::{RetentionConfig, stored::to_micros, topic::state::Subscription};
 
 /// A subscription's own setting, or the default, under the ceiling. Zero asks for no limit.
@@ -24,7 +25,8 @@ impl RetentionConfig {
     }
 
     pub(super) fn expires_at(&self, subscription: &Subscription) -> Option<u64> {
-        Some(subscription.idle_since_micros?.saturating_add(to_micros(self.expiry(subscription)?)))
+        let expiry = self.expiry(subscription)?.max(least_wait(subscription));
+        Some(subscription.idle_since_micros?.saturating_add(to_micros(expiry)))
     }
 }
 

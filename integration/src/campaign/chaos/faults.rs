@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use owlpost::Client;
+use owlpost::{Client, TcpDialer};
 
 use super::{
     Chaos,
@@ -10,9 +10,9 @@ use super::{
     hub_addresses,
 };
 use crate::{
-    LocalCluster, Server,
+    Balancer, LocalCluster, Server,
     campaign::{
-        Clients, Dice,
+        Clients, Dice, MqttDoor,
         operator::Order,
         torment::{Part, Victim},
     },
@@ -69,8 +69,16 @@ impl Victim for Chaos {
     const REST: Duration = Duration::from_millis(500);
 
     fn clients(&self) -> Clients {
-        let (address, token) = (self.relay.address().to_owned(), self.token.clone());
+        let (address, token) = (self.relays[0].address().to_owned(), self.token.clone());
         Arc::new(move || Client::builder(&address).token(&token))
+    }
+
+    fn mqtt_door(&self) -> MqttDoor {
+        MqttDoor {
+            dialer: Arc::new(TcpDialer),
+            address: self.relays[1].address().into(),
+            token: Some(self.token.clone()),
+        }
     }
 
     fn choose(&self, topics: &[String], dice: &mut Dice) -> Fault {
@@ -126,8 +134,8 @@ impl Victim for Chaos {
             Fault::StorageKilled(name) => self.storage().kill(name).await,
             Fault::StorageFrozen(name) => self.storage().freeze(name),
             Fault::BalancerKilled => self.haproxy.kill().await,
-            Fault::Blackhole => self.relay.blackhole(),
-            Fault::RepliesLost => self.relay.hold_replies(),
+            Fault::Blackhole => self.relays.iter().for_each(Balancer::blackhole),
+            Fault::RepliesLost => self.relays.iter().for_each(Balancer::hold_replies),
             Fault::Operator(ref order) => order.give(&self.operator()).await,
         }
     }
@@ -145,8 +153,8 @@ impl Victim for Chaos {
             Fault::CrowdAtProxy(index, _) => drop(self.crowds.remove(&("proxy", index))),
             Fault::CrowdAtHub(index) => drop(self.crowds.remove(&("hub", index))),
             Fault::BalancerKilled => self.haproxy.start_again(),
-            Fault::Blackhole => self.relay.release(),
-            Fault::RepliesLost => self.relay.cut(),
+            Fault::Blackhole => self.relays.iter().for_each(Balancer::release),
+            Fault::RepliesLost => self.relays.iter().for_each(Balancer::cut),
             Fault::Operator(ref order) => order.withdraw(&self.operator()).await,
         }
     }

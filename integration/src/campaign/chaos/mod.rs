@@ -14,7 +14,7 @@ use owlpost::{Client, ErrorKind, Topic, admin::Task};
 use tempfile::TempDir;
 
 use super::{Dice, Plan, Round, torment::Part};
-use crate::{Balancer, LocalCluster, Owlpost, Server, eventually, private_host};
+use crate::{Balancer, LocalCluster, Owlpost, Server, eventually, free_address, private_host};
 
 /// Bookies at their defaults would give a deleted ledger's space back only after an hour.
 const BOOKIE_SETTINGS: &[&str] =
@@ -26,7 +26,8 @@ const BUFFERS: [&str; 2] = ["--max-buffered-size", "32MiB"];
 /// Clients, a relay that can swallow their traffic, HAProxy, two proxies and three hubs.
 #[derive(Debug)]
 pub struct Chaos {
-    relay: Balancer,
+    /// For the native protocol, and for MQTT.
+    relays: [Balancer; 2],
     haproxy: Haproxy,
     proxies: Vec<Server>,
     /// One `standalone`, or three `hub`s.
@@ -71,12 +72,17 @@ impl Chaos {
         let limit = MAX_CONNECTIONS.to_string();
         let args = ["--proxy-protocol", "--token-keys", &key, "--max-connections", &limit];
         for _ in 0..2 {
-            proxies.push(owlpost.proxy_with(&seeds, &[&args[..], &BUFFERS].concat()).await);
+            let mqtt = ["--mqtt-listen", &free_address()];
+            proxies.push(owlpost.proxy_with(&seeds, &[&args[..], &BUFFERS, &mqtt].concat()).await);
         }
         let haproxy = Haproxy::start(directory.path(), &proxies).await;
-        let (relay, dice) = (Balancer::start(&[haproxy.address()]).await, Dice::new(seed));
+        let relays = [
+            Balancer::start(&[haproxy.address()]).await,
+            Balancer::start(&[&haproxy.mqtt_address]).await,
+        ];
+        let dice = Dice::new(seed);
         let chaos = Self {
-            relay,
+            relays,
             haproxy,
             proxies,
             hubs,

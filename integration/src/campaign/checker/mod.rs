@@ -1,6 +1,7 @@
 //! Judges one topic's history. It knows the promises, and nothing of how they are kept.
 
 mod log;
+mod mqtt;
 mod progress;
 mod subjects;
 mod subscriptions;
@@ -53,6 +54,10 @@ pub enum Rule {
     WorkOverlapped,
     /// A harmless message is dead, or a dead letter is not the message that it was.
     WronglyDead,
+    /// A message whose PUBACK or PUBREC has come has never reached its MQTT subscriber.
+    MqttLost,
+    /// A QoS 2 message has reached it twice.
+    MqttRepeated,
 }
 
 /// One breach of a rule.
@@ -109,6 +114,7 @@ pub(super) fn check(history: &[Entry]) -> Vec<Violation> {
     subscriptions::check(&mut case);
     subjects::check(&mut case);
     work::check(&mut case);
+    mqtt::check(&mut case);
     progress::check(&mut case);
     case.violations.sort_by_key(|violation| violation.rule);
     case.violations

@@ -8,7 +8,7 @@ use std::{ops::DerefMut, sync::Arc, time::Duration};
 use owlpost_hub::store::Level;
 
 use super::{
-    Clients, Dice, Plan, Round,
+    Clients, Dice, MqttDoor, Plan, Round,
     operator::Order,
     torment::{Part, Victim},
 };
@@ -95,6 +95,10 @@ impl<B: Backend> Victim for Simulated<B> {
         Arc::new(move || {
             owlpost::Client::builder(Simulation::VIP).dialer(dialer.clone()).random(random.clone())
         })
+    }
+
+    fn mqtt_door(&self) -> MqttDoor {
+        MqttDoor { dialer: self.0.dialer(), address: Simulation::MQTT_VIP.into(), token: None }
     }
 
     fn choose(&self, topics: &[String], dice: &mut Dice) -> Self::Fault {

@@ -1,6 +1,7 @@
 //! The clients of one topic. They judge nothing, and record everything.
 
 mod holding;
+mod mqtt;
 mod producing;
 mod reading;
 mod subjects;
@@ -14,7 +15,8 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::join};
+use futures_util::{FutureExt, future::join3};
+pub(super) use mqtt::MqttDoor;
 use owlpost::{Builder, Client, Delivery, Error, ErrorKind, MessageId};
 use tokio::{
     task::JoinSet,
@@ -121,6 +123,7 @@ pub(super) struct Workload {
 impl Workload {
     pub(super) fn start(
         clients: Clients,
+        door: MqttDoor,
         topic: String,
         pace: Duration,
         start: Instant,
@@ -137,7 +140,8 @@ impl Workload {
         followers.spawn(holding::contend(stage.clone(), dice.fork()));
         followers.spawn(holding::inspect(stage.clone(), dice.fork()));
         followers.spawn(holding::stand_by(stage.clone(), dice.fork()));
-        let twins = join(
+        let twins = join3(
+            mqtt::run(stage.clone(), door, pace, dice.fork()),
             subjects::run(stage.clone(), pace, dice.fork()),
             working::run(stage.clone(), pace, dice.fork()),
         );

@@ -9,7 +9,7 @@ use std::io::{self, Cursor};
 use owlpost_protocol::limits::MAX_FRAME_BYTES;
 use owlpost_server::{Connection, Hold};
 use tokio::io::{AsyncRead, AsyncReadExt};
-pub(super) use tungstenite::protocol::frame::coding::{CloseCode, Control};
+pub use tungstenite::protocol::frame::coding::{CloseCode, Control};
 use tungstenite::protocol::frame::{
     FrameHeader,
     coding::{Data, OpCode},
@@ -21,7 +21,7 @@ const SMALL_MESSAGE_BYTES: usize = 16 << 10;
 const MAX_CONTROL_BYTES: u64 = 125;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Incoming {
+pub enum Incoming {
     /// Text or binary.
     Message(Vec<u8>),
     Control(Control, Vec<u8>),
@@ -29,7 +29,7 @@ pub(super) enum Incoming {
 
 /// Why a socket yields no more.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Fault {
+pub enum Fault {
     Lost,
     /// The client has broken a rule, and is to be told.
     Broken(CloseCode, String),
@@ -45,7 +45,7 @@ fn ill_formed(why: &str) -> Fault {
     Fault::Broken(CloseCode::Protocol, format!("a frame is ill-formed: {why}"))
 }
 
-pub(super) struct Reader<R> {
+pub struct Reader<R> {
     /// The server's connections buffer small reads themselves.
     input: R,
     /// The fragments so far of a message, and whether it is text.
@@ -54,16 +54,16 @@ pub(super) struct Reader<R> {
 }
 
 impl<R: AsyncRead + Unpin> Reader<R> {
-    pub(super) fn new(input: R, hold: Hold<Connection>) -> Self {
+    pub fn new(input: R, hold: Hold<Connection>) -> Self {
         Self { input, message: None, hold }
     }
 
-    pub(super) fn into_inner(self) -> R {
+    pub fn into_inner(self) -> R {
         self.input
     }
 
     /// If the future is dropped, the socket must be closed.
-    pub(super) async fn next(&mut self) -> Result<Incoming, Fault> {
+    pub async fn next(&mut self) -> Result<Incoming, Fault> {
         loop {
             let (header, length) = self.read_header().await?;
             let mask = header.mask.ok_or_else(|| ill_formed("it is not masked"))?;
@@ -142,7 +142,7 @@ fn unmask(payload: &mut [u8], mask: [u8; 4]) {
 }
 
 /// Appends a text message, which is `parts` one after the other.
-pub(super) fn push_text(output: &mut Vec<u8>, parts: &[impl AsRef<[u8]>]) {
+pub fn push_text(output: &mut Vec<u8>, parts: &[impl AsRef<[u8]>]) {
     push_header(
         output,
         OpCode::Data(Data::Text),
@@ -151,14 +151,20 @@ pub(super) fn push_text(output: &mut Vec<u8>, parts: &[impl AsRef<[u8]>]) {
     parts.iter().for_each(|part| output.extend_from_slice(part.as_ref()));
 }
 
-pub(super) fn control(kind: Control, payload: &[u8]) -> Vec<u8> {
+/// Appends a binary message.
+pub fn push_binary(output: &mut Vec<u8>, bytes: &[u8]) {
+    push_header(output, OpCode::Data(Data::Binary), bytes.len());
+    output.extend_from_slice(bytes);
+}
+
+pub fn control(kind: Control, payload: &[u8]) -> Vec<u8> {
     let mut frame = Vec::new();
     push_header(&mut frame, OpCode::Control(kind), payload.len());
     frame.extend_from_slice(payload);
     frame
 }
 
-pub(super) fn close(code: CloseCode, why: &str) -> Vec<u8> {
+pub fn close(code: CloseCode, why: &str) -> Vec<u8> {
     control(Control::Close, &[&u16::from(code).to_be_bytes(), why.as_bytes()].concat())
 }
 

@@ -1,7 +1,8 @@
 //! A WebSocket: commands in, events out, for any number of topics.
 
 mod command;
-mod frames;
+#[doc(hidden)]
+pub mod frames;
 
 mod session;
 

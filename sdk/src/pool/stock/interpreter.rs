@@ -222,7 +222,9 @@ fn reply(txn_id: u64, result: Result<Reply, Error>) -> Action {
 }
 
 fn check_publish(publish: &Publish) -> Result<(), Error> {
-    if publish.records.has_subjects() || publish.if_id.is_some() {
+    if publish.session.is_some() {
+        Err(lacks("MQTT sessions"))
+    } else if publish.records.has_subjects() || publish.if_id.is_some() {
         Err(lacks("subjects or retained messages"))
     } else if publish.has_keys() {
         Err(lacks("idempotency keys"))
@@ -238,7 +240,9 @@ fn check_publish(publish: &Publish) -> Result<(), Error> {
 }
 
 fn check_attach(attach: &Attach) -> Result<(), Error> {
-    if attach.mode == Mode::Admin {
+    if attach.session.is_some() {
+        Err(lacks("MQTT sessions"))
+    } else if attach.mode == Mode::Admin {
         Err(lacks("admin mode"))
     } else if attach.mode == Mode::Standby {
         Err(lacks("standbys"))

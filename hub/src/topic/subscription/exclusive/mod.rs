@@ -2,6 +2,7 @@
 
 pub(super) mod presence;
 mod rules;
+pub(super) mod session;
 pub(super) mod standby;
 
 use std::{sync::Arc, time::Duration};
@@ -122,8 +123,21 @@ fn admit(
         // A takeover does not wait for the disk, nor fail with it.
         cx.commit_lazily(subscriber, Change::Subscription(subscriber.clone(), record));
     }
-    cx.take_number();
+    install(cx, id, attach, displacement, is_new);
+    presence::arrive(cx, subscriber, is_new_arrival);
+    cx.ask_for_count(subscriber);
+    Ok(grant)
+}
 
+/// Gives the subscription the attachment that has the next number, in place of any that it has.
+fn install(
+    cx: &mut Context<'_>,
+    id: AttachmentId,
+    attach: &Attach,
+    displacement: Option<EndReason>,
+    is_new: bool,
+) {
+    let (subscriber, number) = (&attach.subscriber, cx.take_number());
     let attachment = Attachment::new(id, number, attach);
     if let Some(former) =
         live(cx, subscriber).and_then(|live| live.attachment.replace(Box::new(attachment.clone())))
@@ -141,9 +155,6 @@ fn admit(
         _ => "attached",
     };
     cx.effects.push(Effect::Began(subscriber.clone(), attachment, reason));
-    presence::arrive(cx, subscriber, is_new_arrival);
-    cx.ask_for_count(subscriber);
-    Ok(grant)
 }
 
 fn grant(
@@ -234,8 +245,10 @@ pub(super) fn detach(
 /// Ends the subscription's attachment, if it has one.
 fn release(cx: &mut Context<'_>, subscriber: &SubscriberId, reason: Option<EndReason>) {
     if let Some(attachment) = live(cx, subscriber).and_then(|live| live.attachment.take()) {
-        // An administrator's leaving says nothing of the holder, which may be about to resume.
-        let has_closed = reason.is_none() && attachment.mode != Mode::Admin;
+        // An administrator's leaving says nothing of the holder, which may be about to resume. Nor does a proxy's of
+        // its MQTT client.
+        let is_session = cx.record(subscriber).is_some_and(|record| record.session.is_some());
+        let has_closed = reason.is_none() && attachment.mode != Mode::Admin && !is_session;
         cx.effects.push(Effect::Ended(subscriber.clone(), *attachment, reason));
         presence::leave(cx, subscriber, has_closed);
         cx.mark_idle(subscriber);
@@ -290,6 +303,7 @@ pub(super) fn unsubscribe(
         entry.live.exclusive.waiter.as_deref().copied(),
     );
     presence::depart(cx, subscriber, true)?;
+    session::leave_groups(cx, subscriber, &[])?;
     let line = live(cx, subscriber).and_then(|live| live.line.take());
     if let Err(error) = cx.commit(subscriber, Change::Unsubscribed(subscriber.clone())) {
         live(cx, subscriber).into_iter().zip(line).for_each(|(live, line)| live.line = Some(line));

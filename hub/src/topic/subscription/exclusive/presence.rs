@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use owlpost_protocol::{Attach, Error, Message, Presence, Records, RecordsBuilder, SubscriberId};
 
-use super::{Context, live};
+use super::{Context, live, session::least_wait};
 use crate::topic::{
     ingest,
     state::{Change, Subscription},
@@ -47,7 +47,7 @@ pub(super) fn prepare(cx: &mut Context<'_>, attach: &Attach) -> Result<(), Error
 
 /// The subscription has a holder. Unless the arrival `is_new`, it is published only if its subject has no value.
 pub(super) fn arrive(cx: &mut Context<'_>, subscriber: &SubscriberId, is_new: bool) {
-    let Some(presence) = stored(cx, subscriber) else { return };
+    let Some(presence) = stored(cx, subscriber) else { return set_timer(cx, subscriber, None) };
     let is_shown = |subject: &str| cx.log.state().retained().get(subject.as_bytes()).is_some();
     let due = presence
         .arrival
@@ -60,9 +60,10 @@ pub(super) fn arrive(cx: &mut Context<'_>, subscriber: &SubscriberId, is_new: bo
 
 /// The subscription has no holder. One that `has_closed` it departs at once, and any other after the grace.
 pub(super) fn leave(cx: &mut Context<'_>, subscriber: &SubscriberId, has_closed: bool) {
-    let Some(presence) = stored(cx, subscriber) else { return };
+    let Some(presence) = stored(cx, subscriber) else { return set_timer(cx, subscriber, None) };
     if !has_closed {
-        set_timer(cx, subscriber, Some(presence.grace));
+        let least = cx.record(subscriber).map_or(Duration::ZERO, least_wait);
+        set_timer(cx, subscriber, Some(presence.grace.max(least)));
     } else if depart(cx, subscriber, true).is_err() {
         set_timer(cx, subscriber, Some(RETRY_PAUSE));
     }

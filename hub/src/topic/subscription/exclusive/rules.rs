@@ -105,6 +105,7 @@ impl Subscription {
             filtered: None,
             presence: None,
             queue: None,
+            session: None,
         }
     }
 
@@ -120,6 +121,7 @@ impl Subscription {
             idle_since_micros: None,
             filtered: self.filtered.clone(),
             presence: self.presence.clone(),
+            session: self.session.clone(),
             queue: None,
             ..*self
         };

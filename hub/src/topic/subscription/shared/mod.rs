@@ -25,6 +25,7 @@ pub(crate) use dispatch::Outlet;
 use leases::{Blame, Lease};
 use owlpost_protocol::{
     Attach, Attached, EndReason, Error, ErrorKind, MessageId, SubscriberId, Work,
+    session::group_filter,
 };
 use schedule::Schedule;
 use workers::Workers;
@@ -286,7 +287,8 @@ pub(super) fn attach(
     {
         return Err(Error::new(ErrorKind::Deleted, "the subscription has been deleted"));
     }
-    if existing.is_none() && !attach.may_create() {
+    // Only its sessions make a group.
+    if existing.is_none() && (!attach.may_create() || group_filter(name).is_some()) {
         return Err(missing_subscription(name));
     }
     if cx.with_queue(name, |queue, _| queue.workers.attached() >= MAX_WORKERS) == Some(true) {
@@ -340,6 +342,30 @@ pub(super) fn attach(
     ));
     cx.ask_for_count(name);
     Ok(grant)
+}
+
+/// Makes those of a session's groups that are missing. If one cannot be made, it makes none.
+pub(super) fn create_groups(
+    cx: &mut Context<'_>,
+    attach: &Attach,
+    groups: &[SubscriberId],
+) -> Result<(), Error> {
+    let mut created = Vec::new();
+    let result = groups.iter().try_for_each(|name| match cx.record(name) {
+        Some(record) if record.queue.is_some() => Ok(()),
+        Some(_) => Err(super::other_kind(name, false, "members")),
+        None => {
+            let mut record = Subscription::new(attach, cx.take_number(), cx.end_id());
+            cx.set_filters(&mut record, group_filter(name).as_slice(), true)?;
+            (record.queue, record.preferences.expiry) =
+                (Some(DEFAULTS.into()), Some(Duration::ZERO));
+            cx.create(name, record)?;
+            cx.put_queue(Box::new(Queue::new(cx, name)));
+            created.push(name);
+            Ok(())
+        }
+    });
+    result.inspect_err(|_| created.into_iter().for_each(|name| drop(unsubscribe(cx, name))))
 }
 
 /// Gives `record` what an attach sets, and says whether that has changed anything.
