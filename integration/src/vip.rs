@@ -43,7 +43,7 @@ pub fn haproxy_mqtt_config(address: &str, proxies: &[Server]) -> String {
 
 fn with_check_ports(config: String, proxies: &[Server]) -> String {
     proxies.iter().fold(config, |config, proxy| {
-        let port = proxy.http_address().rsplit(':').next().unwrap_or_default();
-        config.replacen("port 9080", &format!("port {port}"), 1)
+        let check = proxy.http_address().replace(':', " port ");
+        config.replacen("port 9080", &format!("addr {check}"), 1)
     })
 }

@@ -189,6 +189,17 @@ fn to_v3(packet: Packet) -> Option<v3::Packet> {
     })
 }
 
+/// Version 5 may write such an ack as 3.1.1 does, and paho-mqtt 1.6 understands no other PUBREL.
+fn is_plain_ack(packet: &Packet) -> bool {
+    match packet {
+        Packet::PublishAck(it) | Packet::PublishReceived(it) => *it == ack(it.packet_id),
+        Packet::PublishRelease(it) | Packet::PublishComplete(it) => {
+            *it == second_ack(it.packet_id, true)
+        }
+        _ => false,
+    }
+}
+
 /// What is to be written to one client.
 #[derive(Debug)]
 pub(crate) struct Output {
@@ -241,8 +252,10 @@ impl Output {
     pub(crate) fn push(&mut self, packet: Packet) -> bool {
         let start = self.bytes.len();
         let encoded = match self.version {
-            ProtocolVersion::MQTT5 => v5::Codec::default().encode(packet, &mut self.bytes),
-            ProtocolVersion::MQTT3 => to_v3(packet)
+            ProtocolVersion::MQTT5 if !is_plain_ack(&packet) => {
+                v5::Codec::default().encode(packet, &mut self.bytes)
+            }
+            _ => to_v3(packet)
                 .map_or(Ok(()), |old| v3::Codec::default().encode(old, &mut self.bytes)),
         };
         let fits = encoded.is_ok() && self.bytes.len() - start <= self.max_packet_bytes;

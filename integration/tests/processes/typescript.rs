@@ -21,7 +21,10 @@ pub(crate) async fn tool(program: &str) -> Command {
     let path =
         format!("{}:{}", FOLDERS.get_or_init(install).await.trim(), std::env::var("PATH").unwrap());
     let mut command = Command::new(program);
-    command.env("PATH", path).current_dir(repository().join("clients/typescript"));
+    command
+        .env("PATH", path)
+        .current_dir(repository().join("clients/typescript"))
+        .kill_on_drop(true);
     command
 }
 
