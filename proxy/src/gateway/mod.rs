@@ -1,6 +1,6 @@
 //! What is true of every transport: tokens, attaching and resuming, credit, and publishing in order.
 //!
-//! A transport turns its frames into calls on this, and is an [`Outlet`] for deliveries. The gateway
+//! A transport turns its frames into calls on this, and is an `Outlet` for deliveries. The gateway
 //! reaches the hubs through the SDK's documented API alone.
 
 mod caller;
