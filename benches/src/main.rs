@@ -54,6 +54,7 @@ enum Suite {
     Subjects,
     Queues,
     Mqtt,
+    Operating,
     Cluster,
 }
 
@@ -100,6 +101,7 @@ async fn measure(args: &Args, lab: &Lab, samples: &mut Samples) -> Result<()> {
                 Suite::Subjects => suites::subjects::run(lab, samples, args.rounds).await?,
                 Suite::Queues => suites::queues::run(lab, samples).await?,
                 Suite::Mqtt => suites::mqtt::run(lab, samples).await?,
+                Suite::Operating => suites::operating::run(lab, samples).await?,
                 Suite::Cluster => suites::cluster::run(lab, samples, args.rounds).await?,
             }
         }

@@ -23,7 +23,8 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Templates leave a variable empty to mean that it is not set. For these flags that would switch a
 /// protection off unnoticed, so an empty one is an error.
-const SAFEGUARDS: [&str; 15] = [
+const SAFEGUARDS: [&str; 19] = [
+    "bookie-tls-ca",
     "filter",
     "hub-tls",
     "hub-tls-ca",
@@ -32,6 +33,7 @@ const SAFEGUARDS: [&str; 15] = [
     "message",
     "nonce",
     "require-tls",
+    "salvage",
     "subject",
     "tls",
     "tls-ca",
@@ -39,14 +41,16 @@ const SAFEGUARDS: [&str; 15] = [
     "token-audience",
     "token-issuer",
     "token-keys",
+    "zookeeper-tls-ca",
+    "zookeeper-user",
 ];
 
 const SERVERS: [&str; 3] = ["standalone", "hub", "proxy"];
 
 /// Besides the flags that say how to reach a server, those that a one-off command takes from the top of
 /// the file. The others say what to do this once, and a file that is shared must not.
-const SHARED_FLAGS: [&str; 7] =
-    ["json", "key", "kid", "label", "token-audience", "token-issuer", "ttl"];
+const SHARED_FLAGS: [&str; 8] =
+    ["data-dir", "json", "key", "kid", "label", "token-audience", "token-issuer", "ttl"];
 
 /// Parses this process's arguments. For help and usage errors, it exits as clap does.
 pub(crate) fn parse() -> Result<Args> {

@@ -6,7 +6,7 @@ mod commands;
 mod config;
 #[doc(hidden)]
 pub mod fuzz;
-mod in_process;
+
 mod lines;
 #[doc(hidden)]
 pub mod load;
@@ -40,6 +40,9 @@ fn run(args: Args) -> anyhow::Result<()> {
         match args.command {
             Command::Standalone(args) => commands::standalone::run(args).await,
             Command::Admin(args) => commands::admin::run(args).await,
+            Command::Backup(args) => commands::backup::backup(args).await,
+            Command::Restore(args) => commands::backup::restore(args).await,
+            Command::Check(args) => commands::check::run(args).await,
             Command::Bench(args) => commands::bench::run(args).await,
             Command::Hub(args) => commands::hub::run(args).await,
             Command::Proxy(args) => commands::proxy::run(args).await,

@@ -50,6 +50,8 @@ pub struct HubConfig {
     pub backstop_interval: Option<Duration>,
     /// What is kept, and for how long.
     pub retention: RetentionConfig,
+    /// Which subscriptions get metrics of their own.
+    pub survey: SurveyConfig,
     /// How many topics it may own.
     pub max_topics: usize,
     /// How many subscriptions one topic may have.
@@ -93,6 +95,7 @@ impl HubConfig {
             idle_timeout: Duration::from_secs(600),
             backstop_interval: Some(Duration::from_secs(60)),
             retention: RetentionConfig::default(),
+            survey: SurveyConfig::default(),
             dialer: Arc::new(TcpDialer),
             max_topics: 250_000,
             max_subscriptions_per_topic: 1_000_000,
@@ -140,6 +143,31 @@ impl Default for RetentionConfig {
             default_bound: None,
             max_bound: None,
             interval: Duration::from_secs(60),
+        }
+    }
+}
+
+/// Which subscriptions get metrics of their own. In a pattern, `*` stands for any text. The hubs of a cluster should agree on it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SurveyConfig {
+    /// Patterns of topics. By default there is none.
+    pub topics: Vec<String>,
+    /// Patterns of those topics' subscriber ids.
+    pub subscriptions: Vec<String>,
+    /// The most that get metrics: the first in order of topic and name.
+    pub max_subscriptions: usize,
+    /// How often they are looked up.
+    pub interval: Duration,
+}
+
+impl Default for SurveyConfig {
+    fn default() -> Self {
+        Self {
+            topics: Vec::new(),
+            subscriptions: vec!["*".into()],
+            max_subscriptions: 1000,
+            interval: Duration::from_secs(15),
         }
     }
 }

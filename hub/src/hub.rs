@@ -66,10 +66,11 @@ impl Hub {
         let _stop_if_dropped = ownership.stop_on_drop();
         let mut config = ownership.environment.config.server.clone();
         config.gate = config.gate.with_insiders(hub_tokens.clone());
-        let weak = Arc::downgrade(&ownership);
-        config
-            .metrics
-            .before_render(move || weak.upgrade().iter().for_each(|hub| hub.report_topics()));
+        let weak = (Arc::downgrade(&ownership), Arc::downgrade(&admin));
+        config.metrics.add_source(move |samples| {
+            weak.0.upgrade().inspect(|ownership| ownership.report(samples));
+            weak.1.upgrade().inspect(|admin| admin.report(samples));
+        });
         let routes = http::health(ownership.clone()).merge(http::metrics(config.metrics.clone()));
         let native = Server::new(Role::Hub, config);
         let probes = native.for_operators();

@@ -20,14 +20,17 @@
 // A request goes from its channel's `session` to `ownership`, which finds or loads the topic, and on
 // to `topic`, which answers it from memory or once the `store` has made it durable.
 mod admin;
+#[doc(hidden)]
+pub mod check;
 mod config;
 mod hub;
 mod ownership;
+mod quota;
 mod session;
 mod steady_clock;
 pub mod store;
 mod stored;
 mod topic;
 
-pub use config::{Clock, HubConfig, RetentionConfig, SystemClock};
+pub use config::{Clock, HubConfig, RetentionConfig, SurveyConfig, SystemClock};
 pub use hub::Hub;

@@ -20,7 +20,7 @@ use crate::{
     stored::ClockReading as Reading,
 };
 
-const KEY: &str = "clock/steady";
+pub(crate) const KEY: &str = "clock/steady";
 
 /// How often the clock is stored.
 pub(crate) const STORE_INTERVAL: Duration = Duration::from_secs(60);

@@ -40,7 +40,11 @@ pub struct Deployment {
 impl Deployment {
     /// Starts everything, with `hub_args` for each hub.
     pub async fn start(owlpost: &Owlpost, hub_args: &[&str]) -> Self {
-        let storage = LocalCluster::up(3, &[]).await;
+        Self::on(LocalCluster::up(3, &[]).await, owlpost, hub_args).await
+    }
+
+    /// The same, on storage that has been started.
+    pub async fn on(storage: LocalCluster, owlpost: &Owlpost, hub_args: &[&str]) -> Self {
         let (mut hubs, mut proxies) = (Vec::new(), Vec::new());
         for _ in 0..3 {
             hubs.push(owlpost.hub(storage.zookeeper(), hub_args).await);

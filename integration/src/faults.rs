@@ -80,6 +80,10 @@ impl LogStore for Faulty<dyn LogStore> {
         self.inner.lift_epochs(topic, version).await
     }
 
+    async fn lift_epochs_over(&self, used: u64) -> Result<(), StoreError> {
+        self.inner.lift_epochs_over(used).await
+    }
+
     fn is_short_of_space(&self) -> bool {
         self.inner.is_short_of_space()
     }

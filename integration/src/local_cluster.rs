@@ -6,6 +6,8 @@ use owlpost_hub::store::cluster::ClusterConfig;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
     process::Command,
     sync::{Mutex, MutexGuard},
 };
@@ -47,8 +49,15 @@ pub struct LocalCluster {
 }
 
 impl LocalCluster {
+    /// The names of ZooKeeper's servers, with `ZOOKEEPERS=3`.
+    pub const ZOOKEEPERS: [&str; 3] = ["zookeeper", "zookeeper-2", "zookeeper-3"];
     /// Starts ZooKeeper and the bookies, whose further `settings` are `key=value` pairs.
     pub async fn up(bookies: usize, settings: &[&str]) -> Self {
+        Self::up_with(bookies, settings, &[]).await
+    }
+
+    /// The same, with further variables of the script.
+    pub async fn up_with(bookies: usize, settings: &[&str], variables: &[(&str, &str)]) -> Self {
         let turn = ONE_AT_A_TIME.lock().await;
         let directory = tempfile::tempdir().expect("a temporary directory");
         let mut cluster = Self { directory, zookeeper: String::new(), _turn: turn };
@@ -56,13 +65,38 @@ impl LocalCluster {
         up.arg(bookies.to_string()).env("LOCAL_CLUSTER_HOST", private_host().to_string());
         // A killed bookie cannot start again until its session has expired.
         up.env("BOOKIE_SETTINGS", [settings, &["zkTimeout=4000"]].concat().join(" "));
-        cluster.zookeeper = last_line(&mut up).await;
+        cluster.zookeeper = last_line(up.envs(variables.iter().copied())).await;
         cluster
     }
 
     /// ZooKeeper's address.
     pub fn zookeeper(&self) -> &str {
         &self.zookeeper
+    }
+
+    /// Which of [`ZOOKEEPERS`](Self::ZOOKEEPERS) leads, if one does now.
+    pub async fn leader(&self) -> Option<&'static str> {
+        for (name, address) in Self::ZOOKEEPERS.into_iter().zip(self.zookeeper.split(',')) {
+            let ask = async {
+                let (mut socket, mut answer) = (TcpStream::connect(address).await?, String::new());
+                socket.write_all(b"srvr").await?;
+                socket.read_to_string(&mut answer).await.map(|_| answer.contains("Mode: leader"))
+            };
+            // A frozen one takes the connection, and says nothing.
+            if matches!(tokio::time::timeout(Duration::from_secs(1), ask).await, Ok(Ok(true))) {
+                return Some(name);
+            }
+        }
+        None
+    }
+
+    /// The address of the first ZooKeeper server's port for TLS, in a cluster that has been given `SECRETS`.
+    pub fn secure_zookeeper(&self) -> String {
+        let settings = std::fs::read_to_string(self.directory.path().join("zookeeper.conf"))
+            .expect("it exists");
+        let setting =
+            |key| settings.lines().find_map(|line| line.strip_prefix(key)).expect("it is set");
+        format!("{}:{}", setting("secureClientPortAddress="), setting("secureClientPort="))
     }
 
     /// Settings for a test's own store, whose calls outlast a stall of the machine. With the defaults,

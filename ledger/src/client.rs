@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::{
-    BookieId, Config, Error, ErrorKind, LedgerId, LedgerMetadata, Quorums, Reader, Writer,
+    BookieId, BookieState, Config, Error, ErrorKind, LedgerId, LedgerMetadata, Quorums, Reader,
+    Writer,
     bookie::{
         Bookies,
         dial::{Dialer, TcpDialer},
@@ -44,7 +45,7 @@ impl Client {
     pub async fn connect(hosts: &str, config: Config) -> Result<Self> {
         config.check()?;
         let catalog = Arc::new(ZooKeeperCatalog::connect(hosts, &config).await?);
-        Ok(Self::new(catalog, Arc::new(TcpDialer), fastrand::Rng::new(), config))
+        Ok(Self::new(catalog, Arc::new(TcpDialer(config.clone())), fastrand::Rng::new(), config))
     }
 
     pub(crate) fn new(
@@ -68,7 +69,7 @@ impl Client {
         &self.0.config
     }
 
-    /// Creates a ledger on bookies chosen at random.
+    /// Creates a ledger on bookies chosen at random, from different [racks](Config::rack_separator) where there are any.
     ///
     /// If too few are writable, it names ones that are known and absent, as long as every write set
     /// keeps its ack quorum. Entries then have fewer copies than the write quorum.
@@ -139,6 +140,18 @@ impl Client {
         self.0.records.delete(id).await
     }
 
+    /// The bookies that the cluster knows, as last seen.
+    pub fn bookies(&self) -> Vec<(BookieId, BookieState)> {
+        let roster = self.0.catalog.roster();
+        let state = |bookie: &BookieId| match roster.registered.get(bookie) {
+            None => BookieState::Down,
+            Some(_) if self.0.bookies.is_suspect(bookie) => BookieState::Failing,
+            Some(registration) if registration.is_writable => BookieState::Writable,
+            Some(_) => BookieState::ReadOnly,
+        };
+        roster.known.iter().map(|bookie| (bookie.clone(), state(bookie))).collect()
+    }
+
     /// Says why a ledger with `quorums` could not be created now, as far as that is known without
     /// asking anyone. It suits a readiness probe.
     pub fn check(&self, quorums: Quorums) -> Result<()> {
@@ -167,6 +180,6 @@ impl Context {
                 && !self.bookies.is_suspect(bookie)
         };
         let (usable, absent) = known.into_iter().partition(is_usable);
-        Candidates { usable, absent }
+        Candidates { usable, absent, rack_separator: self.config.rack_separator.clone() }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use zookeeper_client as zk;
+
 use crate::{Error, ErrorKind, error::Result};
 
 /// What a request is charged beyond its payload. It bounds the number of small ones.
@@ -27,6 +29,18 @@ pub struct Config {
     /// The memory for unconfirmed entries, over all of the client's writers. A bookie that falls
     /// twice this far behind counts as failed. The default is 64 MiB.
     pub max_pending_bytes: usize,
+    /// A bookie's id names its rack, up to this text: with `_`, `zone-a_bookie-1` is in `zone-a`. A ledger's bookies
+    /// are then chosen from as many racks as there are. A bookie whose id lacks it is a rack of its own.
+    pub rack_separator: Option<String>,
+    /// Logs in to ZooKeeper. The nodes that the client makes are then open to that user alone.
+    #[cfg(feature = "secure")]
+    pub zookeeper_login: Option<crate::Login>,
+    /// Uses TLS to ZooKeeper, whose addresses must then be its secure ports.
+    #[cfg(feature = "secure")]
+    pub zookeeper_tls: Option<crate::Tls>,
+    /// Uses TLS to the bookies.
+    #[cfg(feature = "secure")]
+    pub bookie_tls: Option<crate::Tls>,
 }
 
 impl Default for Config {
@@ -39,11 +53,48 @@ impl Default for Config {
             speculative_read_delay: Duration::from_millis(50),
             max_entry_bytes: (5 << 20) - (1 << 10),
             max_pending_bytes: 64 << 20,
+            rack_separator: None,
+            #[cfg(feature = "secure")]
+            zookeeper_login: None,
+            #[cfg(feature = "secure")]
+            zookeeper_tls: None,
+            #[cfg(feature = "secure")]
+            bookie_tls: None,
         }
     }
 }
 
 impl Config {
+    /// Opens a session with ZooKeeper, with these settings' login and TLS.
+    #[doc(hidden)]
+    pub async fn connect_to_zookeeper(
+        &self,
+        hosts: &str,
+        session_timeout: Duration,
+    ) -> Result<zk::Client, zk::Error> {
+        let connector =
+            zk::Client::connector().with_session_timeout(session_timeout).with_fail_eagerly();
+        #[cfg(feature = "secure")]
+        let connector = self.zookeeper_login.iter().fold(connector, |connector, login| {
+            connector
+                .with_sasl(zk::SaslOptions::digest_md5(login.user.clone(), login.password.clone()))
+        });
+        #[cfg(feature = "secure")]
+        if let Some(tls) = &self.zookeeper_tls {
+            return connector.with_tls(tls.zookeeper_options()).secure_connect(hosts).await;
+        }
+        connector.connect(hosts).await
+    }
+
+    /// Who may use the nodes that are made with these settings.
+    #[doc(hidden)]
+    pub fn zookeeper_acls(&self) -> zk::Acls<'static> {
+        #[cfg(feature = "secure")]
+        if self.zookeeper_login.is_some() {
+            return zk::Acls::creator_all();
+        }
+        zk::Acls::anyone_all()
+    }
     pub(crate) fn check(&self) -> Result<()> {
         let timeouts = [self.request_timeout, self.confirm_timeout, self.zookeeper_timeout];
         let sane_timeouts = Duration::from_millis(1)..=Duration::from_secs(24 * 3600);

@@ -34,11 +34,14 @@ mod placement;
 mod quorums;
 mod read;
 mod recover;
+#[cfg(feature = "secure")]
+mod secure;
 #[cfg(feature = "simulation")]
 #[doc(hidden)]
 pub mod simulation;
 mod write;
 
+pub use catalog::roster::BookieState;
 pub use client::Client;
 pub use config::Config;
 pub use error::{Error, ErrorKind};
@@ -46,4 +49,6 @@ pub use ids::{BookieId, EntryId, LedgerId};
 pub use metadata::{LedgerMetadata, Segment, State};
 pub use quorums::Quorums;
 pub use read::Reader;
+#[cfg(feature = "secure")]
+pub use secure::{Login, Tls};
 pub use write::Writer;

@@ -9,11 +9,12 @@ pub(crate) struct Candidates {
     pub(crate) usable: Vec<BookieId>,
     /// The rest: down, failing or read-only.
     pub(crate) absent: Vec<BookieId>,
+    pub(crate) rack_separator: Option<String>,
 }
 
 impl Candidates {
     /// An ensemble for a new ledger, and those of its slots that had to go to absent bookies.
-    pub(crate) fn ensemble(mut self, quorums: Quorums) -> Result<(Vec<BookieId>, Slots)> {
+    pub(crate) fn ensemble(self, quorums: Quorums) -> Result<(Vec<BookieId>, Slots)> {
         let (size, usable) = (quorums.ensemble(), self.usable.len());
         let (missing, known) = (size.saturating_sub(usable), usable + self.absent.len());
         // Spread evenly, the absent ones take the fewest places in any one write set.
@@ -27,8 +28,35 @@ impl Candidates {
             );
             return Err(Error::new(ErrorKind::NotEnoughBookies, why));
         }
-        let fill = |slot| if absent.contains(slot) { self.absent.pop() } else { self.usable.pop() };
-        Ok(((0..size).filter_map(fill).collect(), absent))
+        let mut ensemble: Vec<BookieId> = Vec::new();
+        for slot in 0..size {
+            let list = if absent.contains(slot) { &self.absent } else { &self.usable };
+            ensemble.extend(
+                self.least_shared(
+                    list.iter().rev().filter(|bookie| !ensemble.contains(bookie)),
+                    &ensemble,
+                )
+                .cloned(),
+            );
+        }
+        Ok((ensemble, absent))
+    }
+
+    /// The first of `choices` whose rack has the fewest of `others`. Among those, it is one whose rack has come last
+    /// the longest ago, so that neighbouring slots, which make up a write set, differ.
+    fn least_shared<'a>(
+        &self,
+        choices: impl Iterator<Item = &'a BookieId>,
+        others: &[BookieId],
+    ) -> Option<&'a BookieId> {
+        let rack = |bookie: &BookieId| {
+            Some(bookie.as_str().split_once(self.rack_separator.as_deref()?)?.0.to_owned())
+        };
+        choices.min_by_key(|choice| {
+            let neighbours = (0..others.len())
+                .filter(|index| rack(choice).is_some_and(|own| Some(own) == rack(&others[*index])));
+            (neighbours.clone().count(), neighbours.max())
+        })
     }
 
     /// A bookie for as many of the `failed` slots as can have one: a spare if there is any, or else
@@ -38,12 +66,21 @@ impl Candidates {
         ensemble: &[BookieId],
         failed: Slots,
     ) -> Vec<(usize, BookieId)> {
-        let mut spares = self.usable.iter().filter(|bookie| !ensemble.contains(bookie));
+        let staying = (0..ensemble.len()).filter(|slot| !failed.contains(*slot));
+        let mut chosen: Vec<_> = staying.map(|slot| ensemble[slot].clone()).collect();
         let mut slots: Vec<_> = (0..ensemble.len()).filter(|slot| failed.contains(*slot)).collect();
         let returned = |slot: usize| self.usable.iter().find(|bookie| **bookie == ensemble[slot]);
         // Spares go first to the slots that have no other way.
         slots.sort_by_key(|slot| returned(*slot).is_some());
-        let replace = |slot| Some((slot, spares.next().or_else(|| returned(slot))?.clone()));
+        let replace = |slot| {
+            let spares = self
+                .usable
+                .iter()
+                .filter(|bookie| !ensemble.contains(bookie) && !chosen.contains(bookie));
+            let bookie = self.least_shared(spares, &chosen).or_else(|| returned(slot))?;
+            chosen.push(bookie.clone());
+            Some((slot, bookie.clone()))
+        };
         slots.into_iter().filter_map(replace).collect()
     }
 }
@@ -57,7 +94,8 @@ mod tests {
     }
 
     fn ensemble(usable: &str, absent: &str, (e, w, a): (usize, usize, usize)) -> Option<String> {
-        let candidates = Candidates { usable: bookies(usable), absent: bookies(absent) };
+        let candidates =
+            Candidates { usable: bookies(usable), absent: bookies(absent), rack_separator: None };
         let (ensemble, _) = candidates.ensemble(Quorums::new(e, w, a).unwrap()).ok()?;
         Some(ensemble.iter().map(BookieId::as_str).collect())
     }
@@ -73,8 +111,45 @@ mod tests {
     }
 
     #[test]
+    fn an_ensemble_and_its_replacements_are_spread_over_the_racks() {
+        for seed in 0..50 {
+            let mut usable = ["a_1", "a_2", "a_3", "a_4", "b_1", "b_2", "c_1", "c_2"]
+                .map(BookieId::new)
+                .to_vec();
+            fastrand::Rng::with_seed(seed).shuffle(&mut usable);
+            let candidates = || Candidates {
+                usable: usable.clone(),
+                absent: Vec::new(),
+                rack_separator: Some("_".into()),
+            };
+            let racks = |bookies: &[BookieId]| {
+                bookies
+                    .iter()
+                    .map(|it| it.as_str()[..1].to_owned())
+                    .collect::<std::collections::BTreeSet<_>>()
+                    .len()
+            };
+            let (wide, _) = candidates().ensemble(Quorums::new(6, 3, 2).unwrap()).unwrap();
+            assert!(
+                [&wide[..], &wide].concat().windows(3).all(|write_set| racks(write_set) == 3),
+                "{wide:?}"
+            );
+
+            let ((mut ensemble, _), mut failed) =
+                (candidates().ensemble(Quorums::new(3, 3, 2).unwrap()).unwrap(), Slots::default());
+            [0, 2].into_iter().for_each(|slot| failed.insert(slot));
+            candidates()
+                .replacements(&ensemble.clone(), failed)
+                .into_iter()
+                .for_each(|(slot, bookie)| ensemble[slot] = bookie);
+            assert_eq!(racks(&ensemble), 3);
+        }
+    }
+
+    #[test]
     fn the_only_spare_goes_to_the_slot_whose_bookie_has_not_returned() {
-        let candidates = Candidates { usable: bookies("acd"), absent: bookies("b") };
+        let candidates =
+            Candidates { usable: bookies("acd"), absent: bookies("b"), rack_separator: None };
         let mut failed = Slots::default();
         [0, 1].into_iter().for_each(|slot| failed.insert(slot));
         assert_eq!(

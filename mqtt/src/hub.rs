@@ -48,10 +48,14 @@ where
         if error.outcome() == Outcome::Unknown {
             outcome = Outcome::Unknown;
         }
-        if !error.kind().is_transient() || Instant::now() >= deadline {
+        let wait = error.retry_after();
+        if !(error.kind().is_transient() || wait.is_some())
+            || deadline.saturating_duration_since(Instant::now()) <= wait.unwrap_or_default()
+        {
             return Err(error.with_outcome(outcome));
         }
-        sleep(Duration::from_millis(200 + caller.gateway.config.random.next_u64() % 400)).await;
+        let jitter = Duration::from_millis(caller.gateway.config.random.next_u64() % 400);
+        sleep(wait.unwrap_or(Duration::from_millis(200)) + jitter).await;
     }
 }
 

@@ -72,7 +72,9 @@ impl From<Error> for Refusal {
             ErrorKind::Unauthenticated => Code::BadPassword,
             ErrorKind::Forbidden => Code::NotAuthorized,
             ErrorKind::TooLarge => Code::TooLarge,
-            ErrorKind::LimitReached | ErrorKind::StorageFull => Code::QuotaExceeded,
+            ErrorKind::LimitReached | ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+                Code::QuotaExceeded
+            }
             ErrorKind::Killed => Code::TakenOver,
             ErrorKind::Deleted => Code::AdministrativeAction,
             ErrorKind::Conflict => Code::InvalidClientId,

@@ -1,6 +1,6 @@
 //! The one error type that travels from hub to proxy to application.
 
-use std::{error::Error as StdError, fmt, sync::Arc};
+use std::{error::Error as StdError, fmt, sync::Arc, time::Duration};
 
 use crate::{AttachmentNumber, Topic};
 
@@ -71,6 +71,8 @@ pub enum ErrorKind {
     Other,
     /// A conditional publish has found another message as its subject's current value.
     Conflict,
+    /// A [quota](crate::admin::Quota) on the topic's prefix is used up: see [`Error::retry_after`].
+    QuotaExceeded,
 }
 
 impl ErrorKind {
@@ -108,6 +110,7 @@ impl ErrorKind {
             Self::ProcedureFailed => "procedure-failed",
             Self::Other => "other",
             Self::Conflict => "conflict",
+            Self::QuotaExceeded => "quota-exceeded",
         }
     }
 
@@ -151,6 +154,7 @@ struct Details {
     owner: Option<String>,
     owner_tls_port: Option<u16>,
     missing_feature: Option<String>,
+    retry_after: Option<Duration>,
     source: Option<Arc<dyn StdError + Send + Sync>>,
 }
 
@@ -166,6 +170,7 @@ impl Error {
             owner: None,
             owner_tls_port: None,
             missing_feature: None,
+            retry_after: None,
             source: None,
         }))
     }
@@ -206,6 +211,14 @@ impl Error {
 
     pub(crate) fn with_missing_feature(mut self, name: impl Into<String>) -> Self {
         self.0.missing_feature = Some(name.into());
+        self
+    }
+
+    /// Says that the same request can succeed after `wait`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_retry_after(mut self, wait: Duration) -> Self {
+        self.0.retry_after = Some(wait);
         self
     }
 
@@ -258,6 +271,11 @@ impl Error {
     /// With [`ErrorKind::Unsupported`], the feature that a server on the way is too old to have.
     pub fn missing_feature(&self) -> Option<&str> {
         self.0.missing_feature.as_deref()
+    }
+
+    /// With [`ErrorKind::QuotaExceeded`], when to try again if the quota is on a rate. Waiting does not free the others.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
     }
 
     /// With [`ErrorKind::NotOwner`], the owner's address.

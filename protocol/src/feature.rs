@@ -24,10 +24,14 @@ pub(crate) enum Feature {
     Renewal,
     /// What a proxy needs of the owner to serve MQTT.
     Sessions,
+    /// The admin calls that export and import a topic.
+    Backup,
+    /// The admin calls about quotas.
+    Quotas,
 }
 
 impl Feature {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 10] = [
         Self::Upgrade,
         Self::FirstRequest,
         Self::KeyedBatches,
@@ -36,6 +40,8 @@ impl Feature {
         Self::Queues,
         Self::Renewal,
         Self::Sessions,
+        Self::Backup,
+        Self::Quotas,
     ];
 
     /// Its word in a hello, and in the refusal of a request that needs it.
@@ -49,6 +55,8 @@ impl Feature {
             Self::Queues => "queues",
             Self::Renewal => "renewal",
             Self::Sessions => "sessions",
+            Self::Backup => "backup",
+            Self::Quotas => "quotas",
         }
     }
 }

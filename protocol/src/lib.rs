@@ -38,6 +38,7 @@ mod records;
 pub mod session;
 mod subject;
 mod token;
+mod trace;
 
 pub use attachment::{EndReason, Mode, Position, Preferences, Start, Ticket};
 pub use codec::Transport;
@@ -57,6 +58,7 @@ pub use random::{OsRandom, Random, SeededRandom};
 pub use records::{Batch, Bookmark, Record, Records, RecordsBuilder, RecordsIter};
 pub use subject::{Filter, check_subject, levels};
 pub use token::Token;
+pub use trace::TraceContext;
 
 /// The types generated from the schema, for tests that play a stock Hedwig peer.
 #[doc(hidden)]

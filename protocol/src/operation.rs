@@ -6,7 +6,7 @@ use crate::{
     AttachmentNumber, Error, ErrorKind, Features, Filter, HolderId, IdempotencyKey, Message,
     MessageId, Mode, Position, Preferences, Presence, ProducerId, Records, RecordsBuilder, Settle,
     Start, SubscriberId, Ticket, Topic, Work,
-    admin::{AdminReply, AdminRequest, TopicRequest},
+    admin::{AdminReply, AdminRequest},
     feature::Feature,
     limits::MAX_BATCH_BYTES,
     names::check_text,
@@ -93,16 +93,12 @@ impl Operation {
             _ => false,
         };
         let needed = match self {
-            Self::Admin(request) if **request == AdminRequest::Upgrade => Some(Feature::Upgrade),
             Self::Publish(Publish { session: Some(_), .. }) => Some(Feature::Sessions),
             Self::Attach(attach) if attach.session.is_some() => Some(Feature::Sessions),
             Self::Publish(publish) if !publish.keys.is_empty() => Some(Feature::KeyedBatches),
             Self::Attach(attach) if attach.mode == Mode::Standby => Some(Feature::Standby),
             Self::Attach(attach) if attach.mode == Mode::Shared => Some(Feature::Queues),
-            Self::Admin(request) => {
-                matches!(**request, AdminRequest::Topic(_, TopicRequest::DeadLetters(..)))
-                    .then_some(Feature::Queues)
-            }
+            Self::Admin(request) => request.feature(),
             Self::Settle(_) => Some(Feature::Queues),
             _ => None,
         };

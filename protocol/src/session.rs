@@ -10,7 +10,7 @@ use bytes::Bytes;
 use crate::{Error, ErrorKind, Filter, HolderId, MessageId, Position, SubscriberId};
 
 /// The most that each part of a [`SessionState`] may hold.
-pub const MAX_STATE_BYTES: usize = 256 << 10;
+const MAX_STATE_BYTES: usize = 256 << 10;
 /// The most groups that one session is a member of.
 pub const MAX_GROUPS: usize = 32;
 

@@ -18,6 +18,8 @@
 mod config;
 #[doc(hidden)]
 pub mod gateway;
+#[doc(hidden)]
+pub mod in_process;
 mod native;
 mod proxy;
 #[doc(hidden)]

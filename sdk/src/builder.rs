@@ -6,11 +6,13 @@ use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt};
 
 use crate::{
     Client, Dialer, Error, ErrorKind, OsRandom, Random, Request, Response, TcpDialer, Token,
+    TraceContext,
     client::StockLayers,
     layer::{
         AttemptTimeoutLayer, DeadlineLayer, InFlightLimitLayer, Pool, RedirectLayer, RetryLayer,
         Stack, TokenLayer, TraceLayer,
     },
+    publish::Tracer,
 };
 
 /// Stands in for longer durations, which would overflow when added to a time.
@@ -38,6 +40,8 @@ pub struct Builder {
     heartbeat: Duration,
     max_in_flight: usize,
     pub(crate) max_pending_bytes: usize,
+    pub(crate) waits_for_quotas: bool,
+    pub(crate) tracer: Tracer,
     dialer: Arc<dyn Dialer>,
     #[cfg(feature = "tls")]
     tls: Option<crate::Tls>,
@@ -56,6 +60,8 @@ impl Builder {
             heartbeat: Duration::from_secs(2),
             max_in_flight: 16_384,
             max_pending_bytes: 16 << 20,
+            waits_for_quotas: true,
+            tracer: Tracer::default(),
             dialer: Arc::new(TcpDialer),
             #[cfg(feature = "tls")]
             tls: None,
@@ -105,6 +111,13 @@ impl Builder {
         self
     }
 
+    /// Whether a publish that is over a [quota](crate::admin::Quota) on a rate waits for its turn, if that comes before
+    /// its deadline. That is the default. Otherwise it fails at once, and [`Error::retry_after`] says for how long.
+    pub fn wait_for_quotas(mut self, waits: bool) -> Self {
+        self.waits_for_quotas = waits;
+        self
+    }
+
     /// Sends `token` with every request. When it expires, subscriptions and readers end with
     /// [`ErrorKind::Unauthenticated`].
     pub fn token(mut self, token: impl AsRef<str>) -> Self {
@@ -129,6 +142,17 @@ impl Builder {
         E: Into<BoxError>,
     {
         self.token = Ok(TokenLayer::refreshing(fetch));
+        self
+    }
+
+    /// Gives each message the [`TraceContext`] that `current` returns, unless it has one. That is called on the task
+    /// that publishes, where a tracing library knows the current span. Subscribers find it with
+    /// [`Properties::trace_context`](crate::Properties::trace_context).
+    pub fn trace_context(
+        mut self,
+        current: impl Fn() -> Option<TraceContext> + Send + Sync + 'static,
+    ) -> Self {
+        self.tracer = Tracer(Some(Arc::new(current)));
         self
     }
 
@@ -198,7 +222,7 @@ impl Builder {
             .layer(DeadlineLayer::new(self.deadline))
             // Outside retry, so that a request keeps its slot while it backs off.
             .layer(InFlightLimitLayer::new(self.max_in_flight))
-            .layer(RetryLayer::new(self.random.clone()))
+            .layer(RetryLayer::new(self.random.clone()).waiting_for_quotas(self.waits_for_quotas))
             // Inside retry, which so repeats a failed fetch. A slow one costs no connection.
             .layer(self.token.clone()?)
             .layer(AttemptTimeoutLayer::new(attempt_timeout))
@@ -210,7 +234,7 @@ impl Builder {
 
     /// Builds the client over a whole stack of your own, such as a mock, or the stock
     /// [layers](crate::layer) in another order. Of the settings, only the added layers, the
-    /// randomness, the pending bytes and the deadline of publishes then apply.
+    /// randomness, and the pending bytes, deadline and waiting of publishes then apply.
     pub fn build_over<S>(self, service: S) -> Client
     where
         S: Service<Request, Response = Response, Error: Into<BoxError>, Future: Send>,

@@ -17,7 +17,7 @@ use crate::{
     SubscriptionBuilder, Topic,
     admin::Admin,
     layer::{Pool, RedirectLayer, Stack},
-    publish::Producer,
+    publish::{Producer, Tracer},
 };
 
 /// A client of Owlpost. Clones are cheap, and share their connections.
@@ -30,6 +30,7 @@ struct Shared {
     stack: Stack,
     stock: Option<StockLayers>,
     producer: Arc<Producer>,
+    tracer: Tracer,
     random: Arc<dyn Random>,
     deadline: Duration,
 }
@@ -50,7 +51,14 @@ impl Client {
     pub(crate) fn new(stack: Stack, stock: Option<StockLayers>, settings: &Builder) -> Self {
         let producer = Arc::new(Producer::new(stack.clone(), settings));
         let random = settings.random.clone();
-        Self(Arc::new(Shared { stack, stock, producer, random, deadline: settings.deadline }))
+        Self(Arc::new(Shared {
+            stack,
+            stock,
+            producer,
+            tracer: settings.tracer.clone(),
+            random,
+            deadline: settings.deadline,
+        }))
     }
 
     /// Publishes one message, and waits until it is durable. To keep many under way in a fixed
@@ -85,7 +93,8 @@ impl Client {
         message: impl Into<Message>,
     ) -> Result<Receipt, Error> {
         let (topic, key) = (Topic::new(topic.as_ref())?, IdempotencyKey::new(key.as_ref())?);
-        self.publish_alone(Publish::single(topic, &message.into(), Some(key))?).await
+        self.publish_alone(Publish::single(topic, &self.0.tracer.stamp(message.into()), Some(key))?)
+            .await
     }
 
     /// Publishes `message` as [retained](Message::retained), but only if its subject's current value is the
@@ -100,7 +109,11 @@ impl Client {
         message: Message,
         current: MessageId,
     ) -> Result<Receipt, Error> {
-        let mut publish = Publish::single(Topic::new(topic.as_ref())?, &message.retained(), None)?;
+        let mut publish = Publish::single(
+            Topic::new(topic.as_ref())?,
+            &self.0.tracer.stamp(message.retained()),
+            None,
+        )?;
         publish.if_id = Some(current);
         self.publish_alone(publish).await
     }
@@ -117,6 +130,7 @@ impl Client {
         messages: impl IntoIterator<Item = Message>,
     ) -> Result<Receipt, Error> {
         let key = key.map(IdempotencyKey::new).transpose()?;
+        let messages = messages.into_iter().map(|message| self.0.tracer.stamp(message));
         self.publish_alone(Publish::batch(Topic::new(topic.as_ref())?, messages, key)?).await
     }
 

@@ -60,7 +60,7 @@ pub use dial::{Dialer, TcpDialer};
 pub use owlpost_protocol::{
     AttachmentNumber, EndReason, Error, ErrorKind, Filter, MAX_MESSAGE_BYTES, Message, MessageId,
     Mode, OsRandom, Outcome, Preferences, Properties, Random, SeededRandom, Start, SubscriberId,
-    Token, Topic, Transport,
+    Token, Topic, TraceContext, Transport,
 };
 pub use publish::{PendingReceipt, Publisher, Receipt};
 pub use queue::{Job, QueueBuilder, Worker};

@@ -6,7 +6,9 @@ use std::{
 };
 
 use owlpost_protocol::{
-    Error, ErrorKind, Operation, Token, admin::AdminReply, limits::MAX_FRAME_BYTES,
+    Error, ErrorKind, Operation, Token,
+    admin::{AdminReply, AdminRequest, TopicRequest},
+    limits::MAX_FRAME_BYTES,
     session::SessionAttach,
 };
 use tokio::{
@@ -189,6 +191,15 @@ fn weight(operation: &Operation) -> u32 {
             attach.filters.len() + 64 * usize::from(attach.presence.is_some()) + state / 256
         }
         Operation::Read(read) => read.filters.len(),
+        // A part of a backup has up to 2 MiB.
+        Operation::Admin(request)
+            if matches!(
+                **request,
+                AdminRequest::Topic(_, TopicRequest::Export(_) | TopicRequest::Import(_))
+            ) =>
+        {
+            32 << 10
+        }
         Operation::Settle(settle) => {
             settle.verdicts.iter().map(|(_, verdict)| 1 + verdict.reason().len() / 64).sum()
         }

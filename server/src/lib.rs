@@ -29,7 +29,7 @@ pub use config::ServerConfig;
 pub use drain::Turn;
 pub use metrics::Metrics;
 #[doc(hidden)]
-pub use metrics::{Dropped, Meters, Role};
+pub use metrics::{Dropped, Meters, Role, Samples, Timer};
 #[doc(hidden)]
 pub use native::{Call, Channel, Responder, Session};
 #[doc(hidden)]

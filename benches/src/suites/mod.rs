@@ -5,6 +5,7 @@ pub(crate) mod fan_out;
 pub(crate) mod idle;
 pub(crate) mod latency;
 pub(crate) mod mqtt;
+pub(crate) mod operating;
 pub(crate) mod queues;
 pub(crate) mod scale;
 pub(crate) mod subjects;

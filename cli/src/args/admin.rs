@@ -119,6 +119,8 @@ pub(crate) enum AdminCommand {
         #[arg(long, value_name = "SIZE|unlimited|default", value_parser = |text: &str| setting(text, size))]
         max_size: Option<Setting<u64>>,
     },
+    /// List the quotas, or show or change that of one prefix
+    Quota(QuotaArgs),
     /// List the operations that are under way, and recent results
     Procedures {
         /// Show only this one
@@ -175,6 +177,44 @@ pub(crate) struct Listing {
     /// Stop after this many rows [default: all]
     #[arg(long, value_name = "N")]
     pub(crate) limit: Option<usize>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct QuotaArgs {
+    /// The start of the topics' names; '' covers all
+    pub(crate) prefix: Option<String>,
+    /// What their messages, current values and dead letters may take in all
+    #[arg(long, value_name = "SIZE|unlimited", value_parser = size, requires = "prefix")]
+    pub(crate) stored: Option<u64>,
+    /// How many topics there may be
+    #[arg(long, value_name = "N|unlimited", value_parser = amount, requires = "prefix")]
+    pub(crate) topics: Option<u64>,
+    /// How many subscriptions they may have in all
+    #[arg(long, value_name = "N|unlimited", value_parser = amount, requires = "prefix")]
+    pub(crate) subscriptions: Option<u64>,
+    /// Messages published a second
+    #[arg(long, value_name = "N|unlimited", value_parser = amount, requires = "prefix")]
+    pub(crate) message_rate: Option<u64>,
+    /// Bytes published a second
+    #[arg(long, value_name = "SIZE|unlimited", value_parser = size, requires = "prefix")]
+    pub(crate) byte_rate: Option<u64>,
+    /// The age limit of each topic that has none of its own
+    #[arg(long, value_name = "TIME|unlimited|default", value_parser = |text: &str| setting(text, age), requires = "prefix")]
+    pub(crate) max_age: Option<Setting<Duration>>,
+    /// The size limit of each topic that has none of its own
+    #[arg(long, value_name = "SIZE|unlimited|default", value_parser = |text: &str| setting(text, size), requires = "prefix")]
+    pub(crate) max_size: Option<Setting<u64>>,
+    /// Remove the prefix's quota and retention
+    #[arg(long, value_parser = BoolishValueParser::new(), requires = "prefix", conflicts_with_all = ["stored", "topics", "subscriptions", "message_rate", "byte_rate", "max_age", "max_size"])]
+    pub(crate) remove: bool,
+}
+
+fn amount(text: &str) -> Result<u64, &'static str> {
+    if text == "unlimited" {
+        Ok(u64::MAX)
+    } else {
+        text.parse().map_err(|_| "expected a number from 0 up, or `unlimited`")
+    }
 }
 
 /// `None` is `default`.

@@ -117,6 +117,8 @@ pub(crate) struct HubArgs {
 
     #[command(flatten)]
     pub(crate) topics: TopicArgs,
+    #[command(flatten)]
+    pub(crate) storage: super::storage::StorageArgs,
 }
 
 #[derive(Debug, clap::Args)]
@@ -187,6 +189,18 @@ pub(crate) struct TopicArgs {
     /// How often retention is applied
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration, help_heading = "Retention")]
     retention_interval: Duration,
+    /// Give the subscriptions of these topics metrics of their own; * stands for any text. May be repeated
+    #[arg(long, value_name = "PATTERN", help_heading = "Metrics")]
+    metrics_topic: Vec<String>,
+    /// Of those subscriptions, only these. May be repeated
+    #[arg(long, value_name = "PATTERN", default_value = "*", help_heading = "Metrics")]
+    metrics_id: Vec<String>,
+    /// The most subscriptions that get metrics of their own
+    #[arg(long, value_name = "N", default_value = "1000", value_parser = count, help_heading = "Metrics")]
+    max_metrics_subscriptions: usize,
+    /// How often they are looked up
+    #[arg(long, value_name = "TIME", default_value = "15s", value_parser = duration, help_heading = "Metrics")]
+    metrics_interval: Duration,
 }
 
 impl TopicArgs {
@@ -208,6 +222,15 @@ impl TopicArgs {
         (retention.default_expiry, retention.max_expiry) = (self.default_expiry, self.max_expiry);
         (retention.default_bound, retention.max_bound) = (self.default_bound, self.max_bound);
         retention.interval = self.retention_interval;
+        let survey = &mut config.survey;
+        (survey.topics, survey.subscriptions) =
+            (self.metrics_topic.clone(), self.metrics_id.clone());
+        // Ids alone select in every topic.
+        survey
+            .topics
+            .extend((survey.topics.is_empty() && self.metrics_id != ["*"]).then(|| "*".into()));
+        (survey.max_subscriptions, survey.interval) =
+            (self.max_metrics_subscriptions, self.metrics_interval);
         config
     }
 }

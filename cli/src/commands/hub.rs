@@ -74,5 +74,6 @@ fn cluster_config(args: &HubArgs) -> Result<ClusterConfig> {
     config.max_ledger_bytes = args.ledger_size;
     config.max_ledger_age = args.ledger_age;
     config.shards = args.shards;
+    args.storage.configure(&mut config.ledgers)?;
     Ok(config)
 }

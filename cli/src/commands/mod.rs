@@ -1,7 +1,9 @@
 //! One module for each command.
 
 pub(crate) mod admin;
+pub(crate) mod backup;
 pub(crate) mod bench;
+pub(crate) mod check;
 pub(crate) mod completions;
 pub(crate) mod hub;
 pub(crate) mod proxy;

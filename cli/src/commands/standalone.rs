@@ -7,7 +7,7 @@ use owlpost_hub::{
     Hub,
     store::embedded::{EmbeddedStore, OsDisk, StoreConfig},
 };
-use owlpost_proxy::ProxyConfig;
+use owlpost_proxy::{ProxyConfig, in_process::InProcess};
 use owlpost_server::{Ports, ServerConfig};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -16,7 +16,6 @@ use super::proxy::BoundProxy;
 use crate::{
     advertise::advertised,
     args::StandaloneArgs,
-    in_process::InProcess,
     process,
     security::{Offer, Security},
 };

@@ -14,6 +14,7 @@ export type ErrorKind =
   | "key-reused"
   | "killed"
   | "limit-reached"
+  | "quota-exceeded"
   | "not-found"
   | "overloaded"
   | "storage-full"

@@ -58,7 +58,10 @@ export function request(
         isInDoubt ||= lastError.outcome === "unknown";
         const mayPass =
           lastError.kind === "unauthenticated" ? connection.replaceToken() : isTransient(lastError);
+        // A quota on a rate says when there is room again.
+        const wait = (event.retry_after_seconds ?? Infinity) * 1000;
         if (mayPass) retry = setTimeout(() => task.start(), backoff(failures++));
+        else if (Date.now() + wait < deadline) retry = setTimeout(() => task.start(), wait);
         else fail(lastError);
       },
       drop() {

@@ -46,6 +46,7 @@ export interface Event extends Envelope {
   current_until?: number;
   gap?: { first: number; last: number };
   expires_in_seconds?: number;
+  retry_after_seconds?: number;
   /** Not from the proxy: the stream was open for another tab already. */
   joined?: boolean;
 }

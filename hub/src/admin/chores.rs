@@ -80,7 +80,7 @@ async fn tidy_if_due(operator: &Operator, topic: &Topic, summary: &[u8]) -> Resu
     // An owner that crashed has left no summary.
     let summary = Summary::from_stored(summary).ok();
     if summary.is_none_or(|summary| {
-        summary.is_due(&environment.config.retention, environment.clock.now_micros())
+        summary.is_due(&environment.retention_of(topic), environment.clock.now_micros())
     }) {
         let request = if topic.shard().is_some() {
             TopicRequest::Describe

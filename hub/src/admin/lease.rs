@@ -9,7 +9,7 @@ use owlpost_procedure::{Change, Executor, Failure, Id, OnCorruption, Store};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Admin, chores, procedures, unloaded};
+use super::{Admin, chores, procedures, survey, unloaded};
 use crate::{
     ownership::{HubId, Ownership},
     store::{
@@ -129,6 +129,7 @@ async fn serve_term(admin: &Admin, version: Version) -> Result<(), Failure> {
         stopped = executor.join() => Ok(stopped?),
         displaced = displaced => displaced,
         () = unloaded::follow(operator) => Ok(()),
+        () = survey::repeat(operator.admin(), &ownership.environment.config.survey, &admin.survey) => Ok(()),
     }
 }
 

@@ -68,7 +68,10 @@ pub(super) async fn takeovers(ownership: &Ownership, address: &str) -> Result<Ad
     Ok(ownership.environment.activity.takeovers().into_iter().collect())
 }
 
-async fn redirect_unless_here(ownership: &Ownership, address: &str) -> Result<(), Error> {
+pub(super) async fn redirect_unless_here(
+    ownership: &Ownership,
+    address: &str,
+) -> Result<(), Error> {
     if address == ownership.me.address {
         return Ok(());
     }
@@ -139,9 +142,8 @@ async fn describe(
 ) -> Result<TopicInfo, Error> {
     let ownership = &operator.ownership;
     match if shard.is_none() { ownership.logs.summary(topic).await? } else { None } {
-        Some(summary) if !summary.is_empty() => {
-            Summary::from_stored(&summary)?.to_info(topic, &ownership.environment.config.retention)
-        }
+        Some(summary) if !summary.is_empty() => Summary::from_stored(&summary)?
+            .to_info(topic, &ownership.environment.retention_of(topic)),
         _ => operator.ask_owner(topic.as_str(), TopicRequest::Describe).await,
     }
 }

@@ -9,7 +9,9 @@ mod lease;
 mod listing;
 mod operator;
 mod procedures;
+mod quotas;
 mod requests;
+mod survey;
 mod unloaded;
 
 use std::{sync::Arc, time::Duration};
@@ -33,6 +35,7 @@ pub(crate) struct Admin {
     operator: Arc<Operator>,
     /// While this hub holds the lease.
     executor: Mutex<Option<Executor>>,
+    survey: Mutex<Option<survey::Survey>>,
 }
 
 impl Admin {
@@ -51,12 +54,21 @@ impl Admin {
         Arc::new(Self {
             operator: Arc::new(Operator::new(ownership, client)),
             executor: Mutex::default(),
+            survey: Mutex::default(),
         })
     }
 
     /// Runs the procedures when it falls to this hub, and the chores of its own shards. It never returns.
     pub(crate) async fn attend(&self) {
-        tokio::join!(lease::campaign(self), chores::tidy_own_shards(&self.operator));
+        tokio::join!(
+            lease::campaign(self),
+            chores::tidy_own_shards(&self.operator),
+            quotas::attend(&self.operator)
+        );
+    }
+
+    pub(crate) fn report(&self, samples: &mut owlpost_server::Samples) {
+        self.survey.lock().iter().for_each(|survey| survey.report(samples));
     }
 
     /// Leaves the procedures to another hub.
@@ -71,6 +83,12 @@ impl Admin {
             AdminRequest::Upgrade => {
                 operator.upgrade().await?;
                 listing::hubs(&operator.ownership).await
+            }
+            AdminRequest::Quotas(prefix) => quotas::list(operator, &prefix).await,
+            AdminRequest::SetQuota(quota) => quotas::set(operator, quota).await,
+            AdminRequest::QuotaUse { address, refresh } => {
+                listing::redirect_unless_here(&operator.ownership, &address).await?;
+                Ok(quotas::own_use(&operator.ownership, refresh).await?.into_iter().collect())
             }
             AdminRequest::Topics(page) => listing::topics(operator, &page).await,
             AdminRequest::Hub { address, drain, limit } => {

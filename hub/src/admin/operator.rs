@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use owlpost::Client;
 use owlpost_protocol::{
     Error, ErrorKind, Operation, Topic,
-    admin::{AdminReply, AdminRequest, HubInfo, Page, TopicInfo, TopicRequest},
+    admin::{AdminReply, AdminRequest, HubInfo, Page, QuotaInfo, TopicInfo, TopicRequest},
 };
 use tokio::sync::Notify;
 
@@ -56,6 +56,19 @@ impl Operator {
         let mut reply =
             self.call(AdminRequest::Hub { address: address.into(), drain, limit }).await?;
         Ok((reply.hubs.pop().ok_or_else(misfit)?, reply.topics))
+    }
+
+    pub(super) async fn ask_quota_use(
+        &self,
+        address: &str,
+        refresh: bool,
+    ) -> Result<Vec<QuotaInfo>, Error> {
+        Ok(self.call(AdminRequest::QuotaUse { address: address.into(), refresh }).await?.quotas)
+    }
+
+    /// The SDK's admin calls, made as this hub.
+    pub(super) fn admin(&self) -> owlpost::admin::Admin {
+        self.client.admin()
     }
 
     /// Raises the store's level, and has the live hubs take note. One that does not answer soon notices by itself.

@@ -1,4 +1,4 @@
-//! Keeps the executor's count of unloaded topics' backlogs up to date, from the summaries that they leave.
+//! Keeps the executor's count of unloaded topics up to date, from the summaries that they leave.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -8,10 +8,9 @@ use parking_lot::Mutex;
 
 use super::operator::Operator;
 use crate::{
-    ownership::{OWNER_PREFIX, Phase},
+    ownership::{OWNER_PREFIX, Phase, noticed_topics},
     store::{StoreError, record::Record},
     stored::Summary,
-    topic::Backlog,
 };
 
 const PARALLEL_TOPICS: usize = 8;
@@ -19,7 +18,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// It never returns.
 pub(super) async fn follow(operator: &Operator) {
-    let _counting = operator.ownership.unloaded_backlogs.start();
+    let _counting = operator.ownership.unloaded_topics.start();
     let follower = Follower { operator, owned: Mutex::default(), tried: Mutex::default() };
     let mut is_first = true;
     loop {
@@ -51,8 +50,7 @@ impl Follower<'_> {
             false => self.owned.lock().iter().cloned().collect(),
         };
         *is_first = false;
-        let noticed = stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)))
-            .filter_map(async |key| Topic::or_shard(key.strip_prefix(OWNER_PREFIX)?).ok());
+        let noticed = noticed_topics(watch);
         let count = async |topic: Topic| {
             if self.count(&topic).await.is_err() {
                 self.owned.lock().insert(topic);
@@ -65,7 +63,7 @@ impl Follower<'_> {
 
     async fn count(&self, topic: &Topic) -> Result<(), Error> {
         let ownership = &self.operator.ownership;
-        let set = |backlog| ownership.unloaded_backlogs.set(topic, backlog);
+        let set = |footprint| ownership.unloaded_topics.set(ownership, topic, footprint);
         // The record comes first, since an owner leaves its summary before it deletes that.
         let phase = match ownership.owned(topic) {
             Some(_) => Some(Phase::Owned),
@@ -75,7 +73,7 @@ impl Follower<'_> {
             self.owned.lock().insert(topic.clone());
             // This hub takes its own topics off the count as it loads them, and puts them back.
             if phase == Phase::Owned && !ownership.has_slot(topic) {
-                set(Backlog::default());
+                set(None);
             }
             if phase == Phase::Owned {
                 self.tried.lock().remove(topic);
@@ -86,12 +84,12 @@ impl Follower<'_> {
         match ownership.logs.summary(topic).await? {
             None => {
                 self.tried.lock().remove(topic);
-                set(Backlog::default());
+                set(None);
             }
             Some(summary) if !summary.is_empty() => {
-                let backlog = Summary::from_stored(&summary)?.backlog();
+                let footprint = Summary::from_stored(&summary)?.footprint();
                 if ownership.owned(topic).is_none() {
-                    set(backlog);
+                    set(Some(footprint));
                 }
             }
             // Its owner has crashed, so only its log can tell. A shard never has a summary, and so always gets an owner.

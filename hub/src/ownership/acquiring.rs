@@ -17,6 +17,7 @@ use super::{
     topic_record::TopicRecord,
 };
 use crate::{
+    quota::Share,
     store::{Epochs, Log, LogStore, StoreError, Version, shard_of},
     topic::OwnedTopic,
 };
@@ -44,6 +45,8 @@ pub(super) enum Acquisition {
     Unwanted,
     /// This hub has its limit of topics, and no other takes any.
     Full,
+    /// The topic does not exist, and its prefix has no room for it.
+    OverQuota(Error),
 }
 
 /// Also returns how many callers were waiting when the record was last read.
@@ -151,7 +154,14 @@ pub(super) async fn try_acquire(
                     .any(|member| member.hub != ownership.me && member.takes_topics());
                 return Ok((!has_other).then_some(Acquisition::Full));
             }
-            let taken = take(record, version, may_create, room).await;
+            let share = match share_of(record, may_create).await {
+                Ok(Ok(share)) => share,
+                refused => {
+                    withdraw_choice(&ownership.me);
+                    return refused.map(|share| share.err().map(Acquisition::OverQuota));
+                }
+            };
+            let taken = take(record, version, may_create, room, share).await;
             if !matches!(taken, Ok(Some(_))) {
                 withdraw_choice(&ownership.me);
             }
@@ -177,12 +187,28 @@ pub(super) async fn try_acquire(
     }))
 }
 
+/// The topic's share of the quotas, or the refusal if it would be one too many.
+async fn share_of(
+    TopicRecord { ownership, topic }: TopicRecord<'_>,
+    may_create: bool,
+) -> Result<Result<Share, Error>, StoreError> {
+    let quotas = &ownership.environment.quotas;
+    quotas.start(&*ownership.metadata).await?;
+    let mut share = quotas.share(topic);
+    let is_new = may_create
+        && topic.shard().is_none()
+        && share.limits_topics()
+        && ownership.logs.summary(topic).await?.is_none();
+    Ok(if is_new { share.reserve_topic().map(|()| share) } else { Ok(share) })
+}
+
 /// `None` if the topic does not exist, and is not to be made.
 async fn take(
     record: TopicRecord<'_>,
     version: Option<Version>,
     may_create: bool,
     room: Option<OwnedSemaphorePermit>,
+    share: Share,
 ) -> Result<Option<Owned>, StoreError> {
     let TopicRecord { ownership, topic } = record;
     ownership.check_fitness()?;
@@ -221,7 +247,8 @@ async fn take(
         Err(StoreError::Fenced) => return Err(explain_fence(record, won).await?),
         log => log,
     };
-    let Some(owned) = load(record, &*ownership.logs, log, epoch, header.epochs, may_create).await?
+    let Some(owned) =
+        load(record, &*ownership.logs, log, epoch, header.epochs, may_create, share).await?
     else {
         return Ok(None);
     };
@@ -243,15 +270,22 @@ pub(super) async fn load(
     epoch: u64,
     epochs: Epochs,
     may_create: bool,
+    share: Share,
 ) -> Result<Option<OwnedTopic>, StoreError> {
     let load = async {
         let log = log?;
         if !may_create && log.held()?.end == 0 {
             return Ok(None);
         }
-        let owned =
-            OwnedTopic::load(topic.clone(), epoch, epochs, log, ownership.environment.clone())
-                .await?;
+        let owned = OwnedTopic::load(
+            topic.clone(),
+            epoch,
+            epochs,
+            log,
+            share,
+            ownership.environment.clone(),
+        )
+        .await?;
         Ok(Some(owned).filter(|owned| !owned.is_deleted()))
     };
     let is_purge = |caller: &Caller| caller.is_deleting(Some(DAMAGED_GENERATION));

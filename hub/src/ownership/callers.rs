@@ -102,6 +102,9 @@ impl Caller {
         match &call.operation {
             Operation::Attach(attach) => attach.may_create(),
             Operation::Read(read) => read.is_fresh(),
+            Operation::Admin(request) => {
+                matches!(&**request, AdminRequest::Topic(_, TopicRequest::Import(import)) if import.offset == 0)
+            }
             operation => {
                 matches!(operation, Operation::Publish(publish) if publish.session.is_none())
             }

@@ -9,10 +9,7 @@ use tokio::{
 };
 
 use super::{Held, HubId, Member, Owned, Ownership, placement, topic_record::TopicRecord};
-use crate::{
-    store::Version,
-    topic::{Backlog, Exit},
-};
+use crate::{store::Version, topic::Exit};
 
 /// At shutdown, the topics that are still waiting for their turn after this long all go at once.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(15);
@@ -21,8 +18,8 @@ pub(super) async fn hold(record: TopicRecord<'_>, held: &Arc<Held>, version: Ver
     let TopicRecord { ownership, topic } = record;
     tracing::debug!(topic = topic.as_str(), hub = ownership.me.address, "acquired a topic");
     ownership.units.send_modify(|units| *units += 1);
+    ownership.unloaded_topics.set(ownership, topic, None);
     open_to_callers(record, Owned::Topic(held.clone()));
-    ownership.unloaded_backlogs.set(topic, Backlog::default());
 
     // A token of its own, so that topics do not contend for one on every poll.
     let stopping = ownership.stopping.child_token();
@@ -39,6 +36,7 @@ pub(super) async fn hold(record: TopicRecord<'_>, held: &Arc<Held>, version: Ver
     exit = held.run() => match exit {
         Exit::HandOver(to) => (EndReason::Moved, Box::pin(choose_successor(record, to)).await),
         Exit::Deleted => (EndReason::Deleted, None),
+            Exit::Unload => (EndReason::Moved, None),
         Exit::Failed(error) => {
             tracing::warn!(topic = topic.as_str(), %error, "releasing a topic whose log has failed");
             (EndReason::Moved, None)
@@ -85,7 +83,7 @@ async fn release(
     let TopicRecord { ownership, topic } = record;
     close_to_callers(record);
     if reason != EndReason::Deleted {
-        ownership.unloaded_backlogs.set(topic, held.backlog());
+        ownership.unloaded_topics.set(ownership, topic, Some(held.footprint()));
     }
     tokio::join!(held.close(reason, successor.is_some()), record.mark_releasing());
     if reason == EndReason::Deleted {

@@ -4,19 +4,20 @@
 //! owner opens it with a higher epoch, which fences the one before.
 
 mod acquiring;
-mod backlogs;
 mod callers;
 mod health;
 mod held;
 mod holding;
 mod placement;
 mod records;
+mod report;
 mod review;
 mod shards;
 mod sightings;
 mod slots;
 mod tenure;
 mod topic_record;
+mod unloaded;
 
 use std::{
     collections::BTreeMap,
@@ -27,14 +28,15 @@ use std::{
     time::Duration,
 };
 
-use backlogs::UnloadedBacklogs;
 use callers::Caller;
 use held::{Held, Owned};
 use owlpost_protocol::Topic;
 use owlpost_server::Call;
 use parking_lot::Mutex;
 use placement::Placement;
-pub(crate) use records::{HubId, Member, OWNER_PREFIX, OwnerRecord, Phase, owner_key};
+pub(crate) use records::{
+    HubId, Member, OWNER_PREFIX, OwnerRecord, Phase, noticed_topics, owner_key,
+};
 use shards::HeldShard;
 use sightings::Sightings;
 use slots::{Routing, Slots};
@@ -43,6 +45,7 @@ use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
 };
+use unloaded::UnloadedTopics;
 
 use crate::{
     HubConfig,
@@ -68,7 +71,9 @@ pub(crate) struct Ownership {
     pub(crate) logs: Arc<dyn LogStore>,
     pub(crate) metadata: Arc<dyn Metadata>,
     pub(crate) environment: Arc<Environment>,
-    pub(crate) unloaded_backlogs: UnloadedBacklogs,
+    pub(crate) unloaded_topics: UnloadedTopics,
+    /// The generation of the quotas for which all topics were last counted.
+    counted_for_quotas: tokio::sync::Mutex<u64>,
     /// A permit for each topic that it can still take.
     room: Arc<Semaphore>,
     slots: Mutex<Slots<Owned, Caller>>,
@@ -104,12 +109,13 @@ impl Ownership {
             placement: Mutex::new(Placement::new(me.clone())),
             me,
             token_digest,
-            logs,
+            logs: logs.clone(),
             metadata: metadata.clone(),
-            unloaded_backlogs: UnloadedBacklogs::default(),
+            unloaded_topics: UnloadedTopics::default(),
+            counted_for_quotas: Default::default(),
             room: Arc::new(Semaphore::new(config.max_topics.min(Semaphore::MAX_PERMITS))),
             slots: Mutex::new(Slots::new()),
-            environment: Arc::new(Environment::new(config, metadata)),
+            environment: Arc::new(Environment::new(config, logs, metadata)),
             sightings: Sightings::default(),
             shard_count: AtomicU32::new(0),
             units: watch::Sender::new(0),

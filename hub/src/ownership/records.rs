@@ -1,11 +1,18 @@
 //! What hubs tell each other through the metadata store. A free topic has no record.
 
+use futures_util::{Stream, StreamExt, stream};
 use owlpost_protocol::{Error, Topic};
 
-use crate::store::{Level, record::Record};
+use crate::store::{Level, Watch, record::Record};
 pub(crate) use crate::stored::{HubId, Member, OwnerRecord, Phase};
 
 pub(crate) const OWNER_PREFIX: &str = "owners/";
+
+/// The topics and shards that a watch of [`OWNER_PREFIX`] names.
+pub(crate) fn noticed_topics(watch: Box<dyn Watch>) -> impl Stream<Item = Topic> {
+    stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)))
+        .filter_map(async |key| Topic::or_shard(key.strip_prefix(OWNER_PREFIX)?).ok())
+}
 
 pub(crate) fn owner_key(topic: &Topic) -> String {
     format!("{OWNER_PREFIX}{topic}")

@@ -14,7 +14,7 @@ use tokio::{
 use super::{
     Caller, Ownership,
     placement::is_for_rescue,
-    records::{Member, OWNER_PREFIX, Phase},
+    records::{Member, OWNER_PREFIX, Phase, noticed_topics},
 };
 use crate::store::StoreError;
 
@@ -63,8 +63,7 @@ async fn follow_one_watch(
     let members = ownership.members().await?;
     let review = |topic| review(ownership, &members, turns, topic);
 
-    let noticed = stream::unfold(watch, async |mut watch| Some((watch.next().await?, watch)))
-        .filter_map(async |key| Topic::or_shard(key.strip_prefix(OWNER_PREFIX)?).ok());
+    let noticed = noticed_topics(watch);
     // A watch does not name the records that were deleted before it began.
     let owned = ownership.held().filter_map(|(unit, owned)| owned.version().and(Some(unit)));
     let backstop = async {

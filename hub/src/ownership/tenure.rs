@@ -45,7 +45,7 @@ async fn run_once(record: TopicRecord<'_>) {
             return give_up(false).into_iter().for_each(Caller::refuse_as_missing);
         }
         Ok(Acquisition::Full) => acquiring::no_room(record.ownership, "no other has room"),
-        Err(error) => error,
+        Ok(Acquisition::OverQuota(error)) | Err(error) => error,
     };
     let callers = give_up(true);
     // Answered any sooner, a client could be sent back here by the record left behind.

@@ -14,6 +14,8 @@ const LOWEST_ORIGIN: u64 = 1_000_000_000_000_000;
 const HIGHEST_ORIGIN: u64 = 8_000_000_000_000_000;
 
 impl Epochs {
+    /// No store has given a higher epoch, and a lift over it stays below 2⁵³.
+    pub(crate) const HIGHEST: u64 = 9_000_000_000_000_000;
     pub(crate) fn draw(random: &dyn Random) -> Self {
         Self {
             origin: LOWEST_ORIGIN + random.next_u64() % (HIGHEST_ORIGIN - LOWEST_ORIGIN),

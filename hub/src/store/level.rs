@@ -5,6 +5,8 @@
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
+use owlpost_protocol::{Error, ErrorKind};
+
 use super::{Epochs, StoreError};
 
 /// A store's level. Each allows all that the ones before it do.
@@ -28,12 +30,22 @@ impl Level {
     pub(crate) const SUBJECTS: Self = Self(2);
     /// Shared subscriptions.
     pub(crate) const QUEUES: Self = Self(2);
+    /// Topics that have been restored from a backup.
+    pub(crate) const IMPORTS: Self = Self(2);
+    /// Quotas, which an older hub would not enforce.
+    pub(crate) const QUOTAS: Self = Self(2);
     /// MQTT's sessions.
     pub(crate) const SESSIONS: Self = Self(2);
 
     /// The level in a stored field. The first release has left that empty.
     pub(crate) fn from_stored(number: u32) -> Self {
         Self(number.try_into().unwrap_or(u8::MAX)).max(Self::FIRST)
+    }
+
+    /// The refusal of a request for `what`, which needs a higher level than the store has.
+    pub(crate) fn too_low_for(what: &str) -> Error {
+        let why = format!("the store's level is too low for {what}; run `owlpost admin upgrade`");
+        Error::new(ErrorKind::Unsupported, why)
     }
 
     /// Fails unless this version can use `what`, which is at this level.

@@ -32,6 +32,9 @@ pub trait LogStore: Send + Sync + 'static {
     /// again where the metadata has been copied to other servers.
     async fn lift_epochs(&self, topic: &Topic, version: Version) -> Result<(), StoreError>;
 
+    /// Makes every epoch from now on far higher than `used`, which another store has given.
+    async fn lift_epochs_over(&self, used: u64) -> Result<(), StoreError>;
+
     /// Whether the store is full, or nearly so.
     fn is_short_of_space(&self) -> bool;
 
@@ -75,6 +78,9 @@ pub trait LogStore: Send + Sync + 'static {
     async fn end_copy(&self, _topic: &Topic, _epoch: u64, _keeps: bool) -> Result<(), StoreError> {
         Ok(())
     }
+
+    /// Adds its figures to a scrape.
+    fn report(&self, _: &mut owlpost_server::Samples) {}
 
     /// Gives back the space of what has been trimmed or deleted.
     async fn reclaim(&self) -> Result<(), StoreError>;

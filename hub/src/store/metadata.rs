@@ -68,6 +68,9 @@ pub trait Metadata: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Adds its figures to a scrape.
+    fn report(&self, _: &mut owlpost_server::Samples) {}
+
     /// Withdraws this session's announcement.
     async fn leave(&self);
 }

@@ -26,3 +26,10 @@ pub use metadata::{Metadata, Version, Versioned, Watch};
 pub(crate) use shard::{Move, Place};
 #[doc(hidden)]
 pub use shard::{Shard, shard_of};
+
+fn sync_timer() -> owlpost_server::Timer {
+    owlpost_server::Timer::new(
+        "sync_duration_seconds",
+        "How long a write takes to be durable, on the disk or at the ack quorum.",
+    )
+}

@@ -34,5 +34,6 @@ mod tests;
 mod timers;
 
 pub(crate) use driver::{Environment, Exit, OwnedTopic, is_to_leave};
+pub(crate) use log::salvage;
 pub(crate) use subscription::{Backlog, missing_subscription};
-pub(crate) use summary::missing_topic;
+pub(crate) use summary::{Footprint, missing_topic};

@@ -8,9 +8,27 @@ use owlpost_protocol::{
 use super::{state::TopicState, subscription::Backlog};
 use crate::{
     RetentionConfig,
+    quota::Usage,
     store::record::Record,
     stored::{Summary, from_micros, to_micros},
 };
+
+/// What a topic adds to the gauges and the quotas.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Footprint {
+    pub(crate) backlog: Backlog,
+    pub(crate) usage: Usage,
+}
+
+/// Current values and tried messages count beside the log, since they outlive it.
+pub(super) fn usage_of<L>(state: &TopicState<L>) -> Usage {
+    let logged = state.end().bytes.saturating_sub(state.retention().dropped.bytes);
+    Usage {
+        bytes: logged + state.retained().bytes() + state.queues().bytes,
+        topics: 1,
+        subscriptions: state.subscriptions().len() as u64,
+    }
+}
 
 pub(crate) fn missing_topic() -> Error {
     Error::new(ErrorKind::NotFound, "the topic does not exist")
@@ -51,6 +69,7 @@ impl Summary {
             is_tentative: state.is_tentative(),
             retained: state.retained().len() as u64,
             retained_bytes: state.retained().bytes(),
+            queue_bytes: state.queues().bytes,
         }
     }
 
@@ -58,10 +77,17 @@ impl Summary {
         self.settings != settings(config) || self.due_micros.is_some_and(|due| due <= now_micros)
     }
 
-    pub(crate) fn backlog(&self) -> Backlog {
-        Backlog {
-            total: self.total_backlog.unwrap_or(self.largest_backlog),
-            largest: self.largest_backlog,
+    pub(crate) fn footprint(&self) -> Footprint {
+        Footprint {
+            backlog: Backlog {
+                total: self.total_backlog.unwrap_or(self.largest_backlog),
+                largest: self.largest_backlog,
+            },
+            usage: Usage {
+                bytes: self.bytes + self.retained_bytes + self.queue_bytes,
+                topics: 1,
+                subscriptions: self.subscriptions,
+            },
         }
     }
 

@@ -240,6 +240,7 @@ impl Owner {
             totals,
             timers,
             effects: &mut Vec::new(),
+            share: &Default::default(),
             config,
             last_id,
             now: *now,

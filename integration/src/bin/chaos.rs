@@ -32,6 +32,9 @@ struct Args {
     /// Use ZooKeeper and three bookies, and not the embedded store
     #[arg(long)]
     cluster: bool,
+    /// How many servers that ZooKeeper has: 1, or 3 whose leader is killed too
+    #[arg(long, default_value = "1", value_parser = ["1", "3"], requires = "cluster")]
+    zookeepers: String,
     /// Where a failed round's history and the servers' logs go
     #[arg(long, default_value = "target/chaos")]
     evidence: PathBuf,
@@ -49,7 +52,12 @@ async fn main() -> std::io::Result<ExitCode> {
 
 async fn run(args: &Args) -> std::io::Result<ExitCode> {
     let owlpost = Owlpost::new(std::env::current_exe()?.with_file_name("owlpost-under-test"), &[]);
-    let mut chaos = Chaos::start(&owlpost, args.seed, args.cluster).await;
+    let mut chaos = Chaos::start(
+        &owlpost,
+        args.seed,
+        if args.cluster { args.zookeepers.parse().unwrap_or(1) } else { 0 },
+    )
+    .await;
     let (start, total) = (Instant::now(), Duration::from_secs(args.seconds));
     let (mut faults, mut receipts, mut violations, mut readings) = (0, 0, 0, Vec::new());
     while violations == 0 && start.elapsed() < total {

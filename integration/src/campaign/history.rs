@@ -89,6 +89,9 @@ pub(super) enum Event {
     Work(Work),
     /// It is about the topic's MQTT client, which subscribes to its own messages.
     Mqtt(Mqtt),
+    BackupBegun(u32),
+    /// The log that the backup of this number gives in another store, or why it gives none.
+    Restored(u32, Result<Vec<Stored>, String>),
     /// There are no faults from here on.
     Healed,
 }

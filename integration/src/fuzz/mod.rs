@@ -23,7 +23,7 @@ pub struct Target {
 }
 
 /// All of them.
-pub const TARGETS: [Target; 13] = [
+pub const TARGETS: [Target; 15] = [
     frames::CODEC,
     frames::CLIENT,
     ports::NATIVE,
@@ -35,6 +35,8 @@ pub const TARGETS: [Target; 13] = [
     stored::LOG,
     stored::METADATA,
     stored::LEDGERS,
+    stored::SALVAGE,
+    stored::BACKUP,
     texts::TOKENS,
     texts::COMMAND,
 ];

@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use bytes::Buf;
 use owlpost::{Client, Topic, admin::Page};
-use owlpost_hub::store::{
-    Entry, Log, Metadata, Urgency,
-    embedded::{Disk, EmbeddedStore},
+use owlpost_hub::{
+    check::check,
+    store::{
+        Entry, Log, Metadata, Urgency,
+        embedded::{Disk, EmbeddedStore},
+    },
 };
 use owlpost_ledger::simulation::fuzz;
 
@@ -19,16 +22,9 @@ use crate::{
 /// The input is a file's number, an offset, and the bytes to write there. No message may change.
 pub(super) const SEGMENTS: Target = Target {
     name: "segments",
-    run: |mut input| {
-        let (Ok(file), Ok(offset)) = (input.try_get_u8(), input.try_get_u16()) else { return };
+    run: |input| {
         simulate(async {
-            let mut world = world();
-            let names = world.disk.list().expect("listable");
-            let file = world.disk.open(&names[usize::from(file) % names.len()]).expect("listed");
-            let offset = u64::from(offset) % file.size().expect("a size").max(1);
-            let damaged =
-                if input.is_empty() { file.truncate(offset) } else { file.write(offset, input) };
-            damaged.expect("the disk has room");
+            let Some(mut world) = damaged_world(input) else { return };
 
             let Ok(store) = world.try_open_store().await else { return };
             let Ok(()) = world.start_hubs_on(store).await else { return };
@@ -40,6 +36,46 @@ pub(super) const SEGMENTS: Target = Target {
         });
     },
     samples: || (0..8).map(|file| vec![file, file * 3, 40, 0xff]).collect(),
+};
+
+/// The same input. What is salvaged must be whole, and must open.
+pub(super) const SALVAGE: Target = Target {
+    name: "salvage",
+    run: |input| {
+        simulate(async {
+            let Some(damaged) = damaged_world(input) else { return };
+            let mut world = Simulation::without_hubs(1, |_| {});
+            let Ok(_) = check(&damaged.disk, Some(Arc::new(world.disk.clone()))).await else {
+                return;
+            };
+            assert!(check(&world.disk, None).await.expect("it is readable").is_whole());
+            world.start_hubs().await;
+            use_everything(&world.client()).await;
+        });
+    },
+    samples: SEGMENTS.samples,
+};
+
+/// The input is a backup, whose checksums are made right first.
+pub(super) const BACKUP: Target = Target {
+    name: "backup",
+    run: |input| {
+        simulate(async {
+            let world = Simulation::start(1, |_| {}).await;
+            briefly(world.client().admin().restore(&*with_checksums(input), |_| {})).await;
+            use_everything(&world.client()).await;
+        });
+    },
+    samples: || {
+        simulate(async {
+            let (mut world, mut file) = (world(), Vec::new());
+            world.start_hubs().await;
+            let admin = world.client().admin();
+            admin.upgrade().await.expect("the hubs are new");
+            admin.backup(ORDERS, &mut file, |_| {}).await.expect("the fixture is whole");
+            vec![file]
+        })
+    },
 };
 
 /// The input is the last entry of a topic's log, past the checksums.
@@ -107,6 +143,30 @@ fn fixture() -> Fixture {
 
 fn world() -> Simulation {
     fixture().world("embedded")
+}
+
+fn damaged_world(mut input: &[u8]) -> Option<Simulation> {
+    let (file, offset, world) = (input.try_get_u8().ok()?, input.try_get_u16().ok()?, world());
+    let names = world.disk.list().expect("listable");
+    let file = world.disk.open(&names[usize::from(file) % names.len()]).expect("listed");
+    let offset = u64::from(offset) % file.size().expect("a size").max(1);
+    let damaged = if input.is_empty() { file.truncate(offset) } else { file.write(offset, input) };
+    damaged.expect("the disk has room");
+    Some(world)
+}
+
+fn with_checksums(backup: &[u8]) -> Vec<u8> {
+    let (mut backup, mut start, mut checksum) = (backup.to_vec(), 12, 0);
+    while let Some(length) =
+        backup.get(start + 1..start + 5).map(|mut field| field.get_u32() as usize)
+    {
+        let end = start + 5 + length;
+        let Some(record) = backup.get_mut(start..end + 4) else { break };
+        checksum = crc32c::crc32c_append(checksum, &record[..5 + length]);
+        record[5 + length..].copy_from_slice(&checksum.to_be_bytes());
+        start = end + 4;
+    }
+    backup
 }
 
 async fn open_orders(store: &EmbeddedStore) -> Arc<dyn Log> {

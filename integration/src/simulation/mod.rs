@@ -183,6 +183,13 @@ impl Simulation {
         self.proxies[index].take().expect("the proxy is running").terminate().await;
     }
 
+    /// A world without hubs, whose segments are so small that a little data seals some.
+    pub fn with_small_segments(seed: u64) -> Self {
+        let mut world = Self::without_hubs(seed, |_| {});
+        (world.store_config.segment_bytes, world.store_config.queue_bytes) = (8 << 10, 64 << 10);
+        world
+    }
+
     /// Opens the store, and starts the hubs.
     pub async fn start_hubs(&mut self) {
         let store = self.open_store().await;

@@ -3,6 +3,7 @@
 //! `CLUSTER_SEEDS=n` runs the seeded tests of the cluster with n seeds.
 
 mod admin;
+mod backups;
 mod campaign;
 mod clocks;
 mod cluster;
@@ -15,7 +16,9 @@ mod ownership_of_ledgers;
 mod presence;
 mod procedures;
 mod queues;
+mod quotas;
 mod retention;
+mod salvage;
 mod shards;
 mod standbys;
 mod subjects;

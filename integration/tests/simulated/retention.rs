@@ -188,8 +188,9 @@ async fn a_full_disk_is_freed_by_deleting_a_topic() {
 
 #[tokio::test(start_paused = true)]
 async fn the_ledgers_return_to_their_baseline_through_crashes() {
-    for seed in seeds(3) {
-        let mut world = SimulatedCluster::start(seed, brisk).await;
+    // What is left of a shard may lie on both sides of the end of a ledger.
+    for (seed, (shards, baseline)) in seeds(3).flat_map(|seed| [(seed, (0, 1)), (seed, (1, 2))]) {
+        let mut world = SimulatedCluster::with_shards(shards, seed, brisk).await;
         let [client, _] = patient_clients(&world);
         for topic in ["trimmed", "deleted"] {
             publish(&client, topic, 30, 10_000).await;
@@ -208,7 +209,7 @@ async fn the_ledgers_return_to_their_baseline_through_crashes() {
             }
         };
         tokio::join!(deletion, crashes).0.unwrap();
-        eventually(async || (world.bookies.ledgers().len() == 1).then_some(())).await;
+        eventually(async || (world.bookies.ledgers().len() <= baseline).then_some(())).await;
         assert_eq!(client.publish("trimmed", "").await.unwrap().id(), 31);
     }
 }

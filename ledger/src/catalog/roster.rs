@@ -25,6 +25,35 @@ pub(crate) struct Roster {
     pub(crate) known: BTreeSet<BookieId>,
 }
 
+/// How a bookie is, as far as one client knows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BookieState {
+    /// It takes entries.
+    Writable,
+    /// It only serves reads, mostly because its disk is full.
+    ReadOnly,
+    /// It is registered, and has not answered since it last failed.
+    Failing,
+    /// It is not registered, and has not been decommissioned.
+    Down,
+}
+
+impl BookieState {
+    #[doc(hidden)]
+    pub const ALL: [Self; 4] = [Self::Writable, Self::ReadOnly, Self::Failing, Self::Down];
+
+    /// Its word, such as `read-only`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Writable => "writable",
+            Self::ReadOnly => "read-only",
+            Self::Failing => "failing",
+            Self::Down => "down",
+        }
+    }
+}
+
 /// Resolves once a list may have changed.
 pub(super) type Change = BoxFuture<'static, ()>;
 

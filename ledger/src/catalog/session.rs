@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use zookeeper_client as zk;
 
 use super::Roster;
-use crate::{Error, ErrorKind, error::Result};
+use crate::{Config, Error, ErrorKind, error::Result};
 
 /// It decides only how soon a silent server is given up for another.
 const SESSION_TIMEOUT: Duration = Duration::from_secs(6);
@@ -29,15 +29,20 @@ pub(super) struct Session {
 }
 
 impl Session {
-    /// Waits up to `timeout` for a session and the roster.
-    pub(super) async fn open(hosts: &str, root: &str, timeout: Duration) -> Result<Self> {
+    /// Waits up to the settings' timeout for a session and the roster.
+    pub(super) async fn open(hosts: &str, root: &str, config: &Config) -> Result<Self> {
         let client = Err(explain(hosts, zk::Error::Timeout));
         let (sender, mut status) = watch::channel(Status { client, roster: Arc::default() });
-        let task = AbortOnDropHandle::new(tokio::spawn(keep(hosts.into(), root.into(), sender)));
+        let task = AbortOnDropHandle::new(tokio::spawn(keep(
+            hosts.into(),
+            root.into(),
+            config.clone(),
+            sender,
+        )));
         let is_settled = |status: &Status| {
             !status.client.as_ref().is_err_and(|e| e.kind() == ErrorKind::ZooKeeperUnavailable)
         };
-        let _ = tokio::time::timeout(timeout, status.wait_for(is_settled)).await;
+        let _ = tokio::time::timeout(config.zookeeper_timeout, status.wait_for(is_settled)).await;
         let session = Self { status, _task: task };
         session.client().map(|_| session)
     }
@@ -56,9 +61,14 @@ impl Session {
     }
 }
 
-async fn keep(hosts: String, root: String, status: watch::Sender<Status>) -> Infallible {
+async fn keep(
+    hosts: String,
+    root: String,
+    config: Config,
+    status: watch::Sender<Status>,
+) -> Infallible {
     loop {
-        let Err(error) = follow_roster(&hosts, &root, &status).await;
+        let Err(error) = follow_roster(&hosts, &root, &config, &status).await;
         status.send_modify(|status| status.client = Err(explain(&hosts, error)));
         tokio::time::sleep(RECONNECT_PAUSE).await;
     }
@@ -67,10 +77,10 @@ async fn keep(hosts: String, root: String, status: watch::Sender<Status>) -> Inf
 async fn follow_roster(
     hosts: &str,
     root: &str,
+    config: &Config,
     status: &watch::Sender<Status>,
 ) -> Result<Infallible, zk::Error> {
-    let connector = zk::Client::connector().with_session_timeout(SESSION_TIMEOUT);
-    let client = connector.with_fail_eagerly().connect(hosts).await?;
+    let client = config.connect_to_zookeeper(hosts, SESSION_TIMEOUT).await?;
     loop {
         let mut changes = Vec::new();
         let roster = Arc::new(Roster::load(&client, root, &mut changes).await?);

@@ -12,12 +12,8 @@ use super::{
 };
 use crate::{Config, Error, ErrorKind, LedgerId, error::Result};
 
-const PERSISTENT: zk::CreateOptions<'_> =
-    zk::CreateMode::Persistent.with_acls(zk::Acls::anyone_all());
-const COUNTED: zk::CreateOptions<'_> =
-    zk::CreateMode::EphemeralSequential.with_acls(zk::Acls::anyone_all());
-
 pub(crate) struct ZooKeeperCatalog {
+    acls: zk::Acls<'static>,
     session: Session,
     hosts: String,
     root: String,
@@ -27,7 +23,7 @@ pub(crate) struct ZooKeeperCatalog {
 impl ZooKeeperCatalog {
     pub(crate) async fn connect(hosts: &str, config: &Config) -> Result<Self> {
         let root = config.root.trim_end_matches('/').to_owned();
-        let session = Session::open(hosts, &root, config.zookeeper_timeout).await?;
+        let session = Session::open(hosts, &root, config).await?;
         let layout = match session.client()?.get_data(&format!("{root}/LAYOUT")).await {
             Ok((content, _)) => Layout::parse(&content)?,
             Err(zk::Error::NoNode) => {
@@ -36,7 +32,7 @@ impl ZooKeeperCatalog {
             }
             Err(error) => return Err(explain(hosts, error)),
         };
-        Ok(Self { session, hosts: hosts.into(), root, layout })
+        Ok(Self { acls: config.zookeeper_acls(), session, hosts: hosts.into(), root, layout })
     }
 
     fn path(&self, id: LedgerId) -> String {
@@ -64,7 +60,14 @@ impl ZooKeeperCatalog {
             let counter =
                 if high == 0 { format!("{}/idgen", self.root) } else { long_counter(high) };
             let prefix = format!("{counter}/ID-");
-            let count = create_with_parents(client, &prefix, &[], &COUNTED).await?;
+            let count = create_with_parents(
+                client,
+                &prefix,
+                &[],
+                zk::CreateMode::EphemeralSequential,
+                self.acls,
+            )
+            .await?;
             // The request is queued by the call. Should it fail, the node goes with the session.
             drop(client.delete(&format!("{prefix}{count}"), None));
             match u64::try_from(count.into_i64()) {
@@ -82,8 +85,14 @@ impl Catalog for ZooKeeperCatalog {
     }
 
     async fn create(&self, id: LedgerId, record: &[u8]) -> Result<bool> {
-        match create_with_parents(&self.session.client()?, &self.path(id), record, &PERSISTENT)
-            .await
+        match create_with_parents(
+            &self.session.client()?,
+            &self.path(id),
+            record,
+            zk::CreateMode::Persistent,
+            self.acls,
+        )
+        .await
         {
             Ok(_) => Ok(true),
             Err(zk::Error::NodeExists) => Ok(false),
@@ -171,14 +180,15 @@ async fn create_with_parents(
     client: &zk::Client,
     path: &str,
     content: &[u8],
-    options: &zk::CreateOptions<'_>,
+    mode: zk::CreateMode,
+    acls: zk::Acls<'_>,
 ) -> Result<zk::CreateSequence, zk::Error> {
     loop {
-        match client.create(path, content, options).await {
+        match client.create(path, content, &mode.with_acls(acls)).await {
             Err(zk::Error::NoNode) => {}
             created => return Ok(created?.1),
         }
-        match client.mkdir(parent(path), &PERSISTENT).await {
+        match client.mkdir(parent(path), &zk::CreateMode::Persistent.with_acls(acls)).await {
             Ok(()) | Err(zk::Error::NoNode) => {}
             Err(error) => return Err(error),
         }

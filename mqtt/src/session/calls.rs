@@ -79,7 +79,7 @@ fn is_about_request(error: &Error) -> bool {
     error.outcome() == Outcome::NotStored
         && matches!(
             error.kind(),
-            Invalid | TooLarge | Forbidden | LimitReached | StorageFull | Conflict
+            Invalid | TooLarge | Forbidden | LimitReached | StorageFull | Conflict | QuotaExceeded
         )
 }
 
@@ -237,9 +237,9 @@ impl Session {
                     self.phase = Phase::Closed;
                 }
             }
-            // A full disk passes. Left unanswered, the messages stay with the client, which sends them again in order.
+            // A full disk or quota passes. Left unanswered, the messages stay with the client, which sends them again in order.
             Err(error)
-                if error.kind() == ErrorKind::StorageFull
+                if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
                     && has_messages
                     && is_about_request(&error) =>
             {

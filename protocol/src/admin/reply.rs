@@ -6,7 +6,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::Retention;
+use bytes::Bytes;
+
+use super::{QuotaInfo, Retention};
 use crate::{AttachmentNumber, Error, ErrorKind, Message, MessageId, Mode};
 
 /// The answer to an admin call: whatever it was about.
@@ -28,6 +30,20 @@ pub struct AdminReply {
     pub dead_letters: Vec<DeadLetter>,
     /// How many dead letters have been redriven or discarded.
     pub affected: u64,
+    /// A part of a topic's backup.
+    pub exported: Option<Exported>,
+    /// Quotas.
+    pub quotas: Vec<QuotaInfo>,
+}
+
+/// A part of a topic's backup. Only hubs know what its bytes mean.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[doc(hidden)]
+pub struct Exported {
+    /// It fits a frame.
+    pub part: Bytes,
+    /// Asks for the next part. It is empty after the last.
+    pub next: Bytes,
 }
 
 macro_rules! reply_of {
@@ -41,13 +57,12 @@ macro_rules! reply_of {
 }
 
 reply_of! {
-    hubs: HubInfo,
-    topics: TopicInfo,
-    subscriptions: SubscriptionInfo,
-    procedures: ProcedureInfo,
-    takeovers: TakeoverInfo,
-    dead_letters: DeadLetter
-}
+hubs: HubInfo,
+topics: TopicInfo,
+subscriptions: SubscriptionInfo,
+procedures: ProcedureInfo,
+takeovers: TakeoverInfo,
+dead_letters: DeadLetter, quotas: QuotaInfo }
 
 /// A live hub.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

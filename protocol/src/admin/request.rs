@@ -2,7 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::{MessageId, SubscriberId, Topic};
+use bytes::Bytes;
+
+use super::Quota;
+use crate::{MessageId, SubscriberId, Topic, feature::Feature};
 
 /// An admin call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,15 +27,40 @@ pub enum AdminRequest {
     },
     /// Asks the hub with this address for its latest takeovers.
     Takeovers(String),
-    /// A call that the topic's owner answers. It never creates the topic.
+    /// A call that the topic's owner answers. Only an import creates the topic.
     Topic(Topic, TopicRequest),
     /// A call that the hub which runs the procedures answers.
     Procedure(ProcedureRequest),
     /// Raises the store to the newest level, and lists the live hubs.
     Upgrade,
+    /// Lists the quotas whose prefixes start with this.
+    Quotas(String),
+    /// Replaces the quota of a prefix, and is answered with it unless it is empty.
+    SetQuota(Quota),
+    /// Asks one hub what it has of each quota's use.
+    QuotaUse {
+        /// Its advertised address.
+        address: String,
+        /// It first reads the quotas again.
+        refresh: bool,
+    },
 }
 
-/// An admin call about one topic. All but `Subscriptions`, `Seek` and `DeadLetters` are answered with its description.
+impl AdminRequest {
+    /// What a server needs for it, beyond the first release.
+    pub(crate) fn feature(&self) -> Option<Feature> {
+        use TopicRequest::{AbandonImport, DeadLetters, Export, Import};
+        match self {
+            Self::Upgrade => Some(Feature::Upgrade),
+            Self::Topic(_, DeadLetters(..)) => Some(Feature::Queues),
+            Self::Topic(_, Export(_) | Import(_) | AbandonImport(_)) => Some(Feature::Backup),
+            Self::Quotas(_) | Self::SetQuota(_) | Self::QuotaUse { .. } => Some(Feature::Quotas),
+            _ => None,
+        }
+    }
+}
+
+/// An admin call about one topic. Unless it says otherwise, it is answered with the topic's description.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[doc(hidden)]
 #[non_exhaustive]
@@ -63,6 +91,26 @@ pub enum TopicRequest {
     DeadLetters(SubscriberId, DeadLetterRequest),
     /// Asks a shard for its topics. Those that have to be asked themselves come with only their names.
     Topics(Page),
+    /// Asks for the part of its backup that an earlier answer has named, or with no bytes for the first.
+    Export(Bytes),
+    /// Restores it. The answer has its description once it is whole, and nothing before.
+    Import(Import),
+    /// Deletes what the import with this id has written so far.
+    AbandonImport(u64),
+}
+
+/// A part of what [`TopicRequest::Export`] has given. A repeat does no harm.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(hidden)]
+pub struct Import {
+    /// Tells this topic of this backup from every other.
+    pub id: u64,
+    /// The size of the parts before.
+    pub offset: u64,
+    /// The bytes.
+    pub part: Bytes,
+    /// Whether the topic is whole with it.
+    pub is_last: bool,
 }
 
 /// What to do with dead letters. Without an id, it is done with all of them.

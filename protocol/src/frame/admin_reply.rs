@@ -6,8 +6,8 @@ use super::convert::{
 use crate::{
     Records,
     admin::{
-        AdminReply, DeadLetter, HubInfo, ProcedureInfo, QueueInfo, SubscriptionInfo, TakeoverInfo,
-        TopicInfo,
+        AdminReply, DeadLetter, Exported, HubInfo, ProcedureInfo, QueueInfo, QuotaInfo,
+        SubscriptionInfo, TakeoverInfo, TopicInfo,
     },
     wire::{self, admin_reply as row},
 };
@@ -104,7 +104,12 @@ pub(super) fn encode(reply: AdminReply) -> wire::AdminReply {
         record: Records::from(&letter.message).as_bytes().clone(),
         reason: letter.reason,
     };
+    let quota = |QuotaInfo { quota, bytes, topics, subscriptions, message_rate, byte_rate }| {
+        row::QuotaRow { quota: quota.into(), bytes, topics, subscriptions, message_rate, byte_rate }
+    };
     wire::AdminReply {
+        exported: reply.exported.map(|Exported { part, next }| row::Exported { part, next }),
+        quotas: reply.quotas.into_iter().map(quota).collect(),
         dead_letters: reply.dead_letters.into_iter().map(dead_letter).collect(),
         affected: Some(reply.affected).filter(|count| *count > 0),
         hubs: reply.hubs.into_iter().map(hub).collect(),
@@ -214,8 +219,13 @@ pub(super) fn decode(reply: wire::AdminReply) -> AdminReply {
         reason: row.reason,
         message: Records::parse(row.record).into_iter().flatten().next().unwrap_or_default(),
     };
+    let quota = |row::QuotaRow { quota, bytes, topics, subscriptions, message_rate, byte_rate }| {
+        QuotaInfo { quota: quota.into(), bytes, topics, subscriptions, message_rate, byte_rate }
+    };
     AdminReply {
         affected: reply.affected(),
+        exported: reply.exported.map(|row::Exported { part, next }| Exported { part, next }),
+        quotas: reply.quotas.into_iter().map(quota).collect(),
         dead_letters: reply.dead_letters.into_iter().map(dead_letter).collect(),
         hubs: reply.hubs.into_iter().map(hub).collect(),
         topics: reply.topics.into_iter().map(topic).collect(),

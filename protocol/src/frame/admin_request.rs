@@ -6,8 +6,8 @@ use super::convert::{duration, micros, millis, time};
 use crate::{
     Error, ErrorKind, SubscriberId, Topic,
     admin::{
-        AdminRequest, Bypass, DeadLetterRequest, Page, ProcedureRequest, Retention, Seek, Task,
-        TopicRequest,
+        AdminRequest, Bypass, DeadLetterRequest, Import, Page, ProcedureRequest, Quota, Retention,
+        Seek, Task, TopicRequest,
     },
     names::check_text,
     wire::{
@@ -20,6 +20,11 @@ pub(super) fn encode(request: &AdminRequest) -> wire::AdminRequest {
     let call = match request.clone() {
         AdminRequest::Hubs => Call::Hubs(Empty {}),
         AdminRequest::Upgrade => Call::Upgrade(Empty {}),
+        AdminRequest::Quotas(prefix) => Call::Quotas(prefix),
+        AdminRequest::SetQuota(quota) => Call::SetQuota(quota.into()),
+        AdminRequest::QuotaUse { address, refresh } => {
+            Call::QuotaUse(call::QuotaUse { address, refresh })
+        }
         AdminRequest::Topics(page) => Call::Topics(page.into()),
         AdminRequest::Hub { address, drain, limit } => {
             Call::Hub(call::Hub { address, drain, limit })
@@ -34,6 +39,11 @@ pub(super) fn encode(request: &AdminRequest) -> wire::AdminRequest {
 fn encode_topic_request(request: TopicRequest) -> Call {
     match request {
         TopicRequest::Describe => Call::Describe(Empty {}),
+        TopicRequest::Export(next) => Call::Export(next),
+        TopicRequest::Import(Import { id, offset, part, is_last }) => {
+            Call::Import(call::Import { id, offset, part, is_last })
+        }
+        TopicRequest::AbandonImport(id) => Call::AbandonImport(id),
         TopicRequest::Topics(page) => Call::TopicsOfShard(page.into()),
         TopicRequest::Subscriptions(page) => Call::Subscriptions(page.into()),
         TopicRequest::Seek(subscriber, seek) => Call::Seek(call::Seek {
@@ -102,6 +112,19 @@ pub(super) fn decode(request: wire::AdminRequest, topic: &[u8]) -> Result<AdminR
         }
         Call::Hubs(_) => Ok(AdminRequest::Hubs),
         Call::Upgrade(_) => Ok(AdminRequest::Upgrade),
+        Call::Quotas(prefix) => Quota::new(&prefix).check().map(|()| AdminRequest::Quotas(prefix)),
+        Call::SetQuota(quota) => {
+            let quota = Quota::from(quota);
+            quota.check().map(|()| AdminRequest::SetQuota(quota))
+        }
+        Call::QuotaUse(call::QuotaUse { address, refresh }) => {
+            Ok(AdminRequest::QuotaUse { address: hub(address)?, refresh })
+        }
+        Call::Export(next) => about_topic(TopicRequest::Export(next)),
+        Call::Import(call::Import { id, offset, part, is_last }) => {
+            about_topic(TopicRequest::Import(Import { id, offset, part, is_last }))
+        }
+        Call::AbandonImport(id) => about_topic(TopicRequest::AbandonImport(id)),
         Call::Topics(page) => Ok(AdminRequest::Topics(page.try_into()?)),
         Call::Hub(call::Hub { address, drain, limit }) => Ok(AdminRequest::Hub {
             address: hub(address)?,
@@ -189,5 +212,66 @@ impl From<Retention> for wire::Retention {
 impl From<wire::Retention> for Retention {
     fn from(wire::Retention { max_age_ms, max_bytes }: wire::Retention) -> Self {
         Self { max_age: max_age_ms.map(duration), max_bytes }
+    }
+}
+
+impl From<Quota> for wire::Quota {
+    fn from(quota: Quota) -> Self {
+        let Quota {
+            prefix,
+            max_bytes,
+            max_topics,
+            max_subscriptions,
+            max_message_rate,
+            max_byte_rate,
+            retention,
+        } = quota;
+        Self {
+            prefix,
+            max_bytes,
+            max_topics,
+            max_subscriptions,
+            max_message_rate,
+            max_byte_rate,
+            retention: retention.into(),
+        }
+    }
+}
+
+impl From<wire::Quota> for Quota {
+    fn from(quota: wire::Quota) -> Self {
+        let wire::Quota {
+            prefix,
+            max_bytes,
+            max_topics,
+            max_subscriptions,
+            max_message_rate,
+            max_byte_rate,
+            retention,
+        } = quota;
+        Self {
+            prefix,
+            max_bytes,
+            max_topics,
+            max_subscriptions,
+            max_message_rate,
+            max_byte_rate,
+            retention: retention.into(),
+        }
+    }
+}
+
+impl Quota {
+    /// Its form on the wire, which the metadata store and backups have too.
+    #[doc(hidden)]
+    pub fn to_bytes(&self) -> Vec<u8> {
+        prost::Message::encode_to_vec(&wire::Quota::from(self.clone()))
+    }
+
+    /// `None` if `bytes` are no quota, or have a field that this version does not know.
+    #[doc(hidden)]
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let quota = Self::from(<wire::Quota as prost::Message>::decode(bytes).ok()?);
+        (quota.to_bytes() == bytes).then_some(quota)
     }
 }

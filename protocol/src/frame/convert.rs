@@ -14,12 +14,12 @@ use crate::{
 macro_rules! same_variants {
     (
         $to_wire:ident, $from_wire:ident, $ours:ty, $theirs:ty, [$($variant:ident),* $(,)?]
-        $(, [$($only_ours:ident),* $(,)?] => $stand_in:ident)?
+        $(, [$($only_ours:ident),* $(,)?] => $stand_in:ident)*
     ) => {
         pub(super) fn $to_wire(value: $ours) -> i32 {
             match value {
                 $(<$ours>::$variant => <$theirs>::$variant as i32,)*
-                $($(<$ours>::$only_ours)|* => <$theirs>::$stand_in as i32,)?
+                $($(<$ours>::$only_ours)|* => <$theirs>::$stand_in as i32,)*
             }
         }
 
@@ -66,7 +66,7 @@ same_variants!(
     [Queued, Running, Waiting, RollingBack, Succeeded, Failed, Bypassed,]
 );
 
-// The kinds that arise inside a client cross the wire as `Unavailable`.
+// The kinds that arise inside a client cross the wire as `Unavailable`. An older client takes a quota for any other limit.
 same_variants!(
     kind_to_wire,
     kind_from_wire,
@@ -97,7 +97,8 @@ same_variants!(
         Conflict,
     ],
     [Unreachable, Disconnected, TimedOut, RedirectLoop, Protocol, Closed, Stopped, ProcedureFailed, Other]
-        => Unavailable
+        => Unavailable,
+    [QuotaExceeded] => LimitReached
 );
 
 pub(super) fn millis(duration: Duration) -> u64 {
@@ -152,6 +153,8 @@ impl From<&Error> for wire::Refusal {
             current: error.current_number().map(Into::into),
             owner: error.owner().map(Into::into),
             missing_feature: error.missing_feature().map(Into::into),
+            is_quota: (error.kind() == ErrorKind::QuotaExceeded).then_some(true),
+            retry_after_ms: error.retry_after().map(millis),
         }
     }
 }
@@ -163,6 +166,10 @@ pub(super) fn error_from_wire(refusal: wire::Refusal, message: String) -> Error 
     match (kind, refusal.current, refusal.owner) {
         (ErrorKind::StaleTicket, Some(current), _) => Error::stale_ticket(current.into()),
         (ErrorKind::NotOwner, _, Some(owner)) => Error::not_owner(owner),
+        _ if refusal.is_quota == Some(true) => {
+            let error = Error::new(ErrorKind::QuotaExceeded, message);
+            refusal.retry_after_ms.map(duration).into_iter().fold(error, Error::with_retry_after)
+        }
         _ => refusal
             .missing_feature
             .into_iter()

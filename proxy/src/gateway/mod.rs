@@ -61,7 +61,7 @@ impl Gateway {
             config,
         });
         let (weak, reported) = (Arc::downgrade(&gateway), AtomicU64::new(0));
-        gateway.config.server.metrics.before_render(move || {
+        gateway.config.server.metrics.add_source(move |_| {
             let Some(gateway) = weak.upgrade() else { return };
             let (meters, redirects) = (gateway.server.meters(), gateway.upstream.redirects());
             meters.redirected(redirects - reported.swap(redirects, Relaxed));

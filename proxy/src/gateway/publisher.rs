@@ -129,6 +129,7 @@ async fn start_publisher(
     let builder = Client::builder("")
         .random(gateway.config.random.clone())
         .deadline(deadline)
+        .wait_for_quotas(false)
         // Admission has bounded them already.
         .max_pending_bytes(usize::MAX);
     let id = Arc::new(gateway.producer_ids.borrow(topic.clone()).await);

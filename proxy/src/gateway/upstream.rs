@@ -49,6 +49,8 @@ impl Upstream {
                 .attempt_timeout(ATTEMPT_TIMEOUT)
                 .heartbeat(config.hub_heartbeat)
                 .connect_timeout(patience)
+                // A request that waited here would hold room that all clients share.
+                .wait_for_quotas(false)
                 // The server's budgets already bound both, and waiting again would reorder requests.
                 .max_in_flight(usize::MAX)
                 .max_pending_bytes(usize::MAX)

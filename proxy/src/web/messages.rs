@@ -2,7 +2,7 @@
 
 use axum::{Json, extract::Request, http::StatusCode};
 use owlpost::{
-    Error, MAX_MESSAGE_BYTES, Message, SubscriberId, Topic,
+    Error, MAX_MESSAGE_BYTES, Message, SubscriberId, Topic, TraceContext,
     relay::{Ack, IdempotencyKey, Operation, Publish, Published, Unsubscribe},
 };
 use owlpost_server::http::Refusal;
@@ -35,12 +35,29 @@ pub(super) async fn publish(
     let if_id = query.guard("if_id")?.map(|text| input::parse("if_id", text)).transpose()?;
     let (subject, is_retained) =
         (query.guard("subject")?, query.flag("retain")?.unwrap_or(if_id.is_some()));
+    let trace = trace_context(&request);
     let payload = body::read(&caller.gateway, request, MAX_MESSAGE_BYTES).await?;
     let message =
         new_message::with_header(Message::new(payload), subject, is_retained, properties)?;
-    let mut publish = Publish::single(topic, &message, key)?;
+    let mut publish =
+        Publish::single(topic, &trace.iter().fold(message, Message::with_trace_context), key)?;
     publish.if_id = if_id;
     Ok(Json(receipt(caller.call(Operation::Publish(publish)).await?.into_published()?)))
+}
+
+/// By its standard, one that is not valid counts as none.
+fn trace_context(request: &Request) -> Option<TraceContext> {
+    let joined = |name| {
+        request
+            .headers()
+            .get_all(name)
+            .iter()
+            .filter_map(|value| value.to_str().ok())
+            .collect::<Vec<_>>()
+            .join(",")
+    };
+    let [parent, state] = TraceContext::NAMES.map(joined);
+    TraceContext::new(&parent, Some(&state))
 }
 
 #[derive(Deserialize)]
@@ -59,9 +76,17 @@ pub(super) async fn batch(
 ) -> Result<Json<Value>, Refusal> {
     query.refuse(&["subject", "retain", "property"], "goes in each message, and not in the URL")?;
     query.refuse(&["if_id"], "is for one message, and not for a batch")?;
+    let trace = trace_context(&request);
     let (topic, body) =
         (Topic::new(topic)?, body::read(&caller.gateway, request, MAX_BATCH_BODY_BYTES).await?);
-    let publish = batch_of(topic, body::parse_json::<BatchBody>(&body)?.messages, key)?;
+    let mut publish = batch_of(topic, body::parse_json::<BatchBody>(&body)?.messages, key)?;
+    if let Some(trace) = trace {
+        let traced =
+            publish.records.clone().into_iter().map(|message| message.with_trace_context(&trace));
+        // A batch that fits only without the context is worth more than that.
+        publish =
+            Publish::batch(publish.topic.clone(), traced, publish.key.clone()).unwrap_or(publish);
+    }
     drop(body);
     let count = publish.records.count();
     Ok(Json(batch_receipt(

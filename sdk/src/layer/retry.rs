@@ -31,7 +31,12 @@ impl RetryLayer {
     pub fn new(random: Arc<dyn Random>) -> Self {
         let budget = Arc::new(TpsBudget::new(Duration::from_secs(10), 200, 0.2));
         let backoff = Backoff::new(random);
-        Self { policy: RetryPolicy { budget, backoff, is_in_doubt: false } }
+        Self { policy: RetryPolicy { budget, backoff, is_in_doubt: false, waits_for_quotas: true } }
+    }
+
+    pub(crate) fn waiting_for_quotas(mut self, waits: bool) -> Self {
+        self.policy.waits_for_quotas = waits;
+        self
     }
 }
 
@@ -50,6 +55,7 @@ pub struct RetryPolicy {
     backoff: Backoff,
     /// An earlier attempt may have taken effect.
     is_in_doubt: bool,
+    waits_for_quotas: bool,
 }
 
 impl<T> Policy<Request, T, Error> for RetryPolicy {
@@ -76,12 +82,14 @@ impl<T> Policy<Request, T, Error> for RetryPolicy {
                 Operation::Settle(_) => true,
                 _ => false,
             };
-        if is_answer || is_unsafe || !error.kind().is_transient() {
+        let wait = error.retry_after().filter(|_| self.waits_for_quotas);
+        if is_answer || is_unsafe || !(error.kind().is_transient() || wait.is_some()) {
             return None;
         }
-        let next = Instant::now() + self.backoff.next_pause();
+        let next =
+            Instant::now().checked_add(wait.unwrap_or_default().max(self.backoff.next_pause()))?;
         let is_late = request.deadline.is_some_and(|deadline| next + SHORTEST_ATTEMPT > deadline);
-        if is_late || !self.budget.withdraw() {
+        if is_late || (wait.is_none() && !self.budget.withdraw()) {
             return None;
         }
         tracing::debug!(%error, "retrying");

@@ -28,8 +28,9 @@ struct State {
 
 impl Lane {
     pub(super) fn new(topic: Topic, shared: Arc<Shared>) -> Self {
-        let sequencer =
+        let mut sequencer =
             Sequencer::new(shared.id, shared.deadline, Backoff::new(shared.random.clone()));
+        sequencer.waits_for_quotas = shared.waits_for_quotas;
         let state = Mutex::new(State { sequencer, is_driven: false });
         Self { topic, shared, state, has_new_batch: Notify::new() }
     }
@@ -45,6 +46,7 @@ impl Lane {
         message: Message,
         tolerated_failures: u64,
     ) -> Result<PendingReceipt, Error> {
+        let message = self.shared.tracer.stamp(message);
         message.check().map_err(|error| error.with_topic(&self.topic))?;
         if self.shared.drivers.is_closed() {
             return Err(closed());

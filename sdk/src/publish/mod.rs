@@ -43,6 +43,8 @@ struct Shared {
     stack: Stack,
     budget: Budget,
     deadline: Duration,
+    waits_for_quotas: bool,
+    tracer: Tracer,
     random: Arc<dyn Random>,
     drivers: TaskTracker,
 }
@@ -66,6 +68,8 @@ impl Producer {
             stack,
             budget: Budget::new(settings.max_pending_bytes),
             deadline: settings.deadline,
+            waits_for_quotas: settings.waits_for_quotas,
+            tracer: settings.tracer.clone(),
             random: settings.random.clone(),
             drivers: TaskTracker::new(),
         });
@@ -91,5 +95,21 @@ impl Producer {
     pub(crate) async fn close(&self) {
         self.shared.drivers.close();
         self.shared.drivers.wait().await;
+    }
+}
+
+/// Knows the trace context of whoever publishes.
+#[derive(Clone, Default)]
+pub(crate) struct Tracer(
+    pub(crate) Option<Arc<dyn Fn() -> Option<crate::TraceContext> + Send + Sync>>,
+);
+
+impl Tracer {
+    pub(crate) fn stamp(&self, message: crate::Message) -> crate::Message {
+        self.0
+            .as_ref()
+            .and_then(|current| current())
+            .iter()
+            .fold(message, crate::Message::with_trace_context)
     }
 }

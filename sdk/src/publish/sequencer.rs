@@ -130,6 +130,7 @@ pub(super) struct Sequencer {
     pub(super) failures: u64,
     /// It has a message that must not be stored after one that has failed.
     pub(super) stops_on_failure: bool,
+    pub(super) waits_for_quotas: bool,
 }
 
 impl Sequencer {
@@ -150,6 +151,7 @@ impl Sequencer {
             backlog_batch_bytes: BATCH_BYTES,
             failures: 0,
             stops_on_failure: false,
+            waits_for_quotas: true,
         }
     }
 
@@ -287,6 +289,7 @@ impl Sequencer {
         let (deadline, in_doubt_since) = (oldest.unanswered.deadline, oldest.in_doubt_since);
         if let Progress::Failed(error) = &oldest.state {
             let error = error.clone();
+            let wait = error.retry_after().filter(|_| self.waits_for_quotas);
             let was_never_stored = |batch: &Numbered| {
                 batch.in_doubt_since.is_none() && !matches!(batch.state, Progress::Stored(_))
             };
@@ -301,13 +304,14 @@ impl Sequencer {
                 && was_never_stored(oldest)
             {
                 self.split_only_batch();
-            } else if !error.kind().is_transient() {
+            } else if !error.kind().is_transient() && wait.is_none() {
                 return self.give_up(&error);
             } else {
                 // Running out of time says less than whatever went wrong before it.
                 let earlier = self.last_failure.take().filter(|_| now >= deadline);
                 let error = earlier.unwrap_or(error);
-                let resend_at = now + self.backoff.next_pause();
+                let resend_at = now
+                    + wait.unwrap_or_default().min(self.patience).max(self.backoff.next_pause());
                 let forgotten_at =
                     in_doubt_since.zip(self.lifetime).and_then(|(t, l)| t.checked_add(l));
                 if resend_at >= deadline || forgotten_at.is_some_and(|time| resend_at >= time) {

@@ -3,7 +3,7 @@
 use owlpost_protocol::{
     Ack, Attach, Error, ErrorKind, Filter, Mode, Operation, Presence, Settle, SubscriberId, Topic,
     Unsubscribe,
-    admin::{AdminReply, AdminRequest, ProcedureInfo, ProcedureRequest, Task},
+    admin::{AdminReply, AdminRequest, ProcedureInfo, ProcedureRequest, Task, TopicRequest},
     session::{SessionAttach, group_filter},
 };
 use serde::{Deserialize, Serialize};
@@ -211,6 +211,11 @@ impl Grants {
         use ProcedureRequest::{Get, Submit};
 
         match request {
+            // What is restored passes no limit, and can raise the epochs of the whole store.
+            AdminRequest::Topic(_, TopicRequest::Import(_) | TopicRequest::AbandonImport(_)) => {
+                self.covers_all_from("")
+            }
+            AdminRequest::Quotas(prefix) => self.covers_all_from(prefix),
             AdminRequest::Topic(topic, _)
             | AdminRequest::Procedure(Submit(Task::Move(topic, _) | Task::Delete(topic), _)) => {
                 any(&self.admin, topic)
@@ -254,7 +259,9 @@ fn any(patterns: &[String], topic: &Topic) -> bool {
     patterns.iter().any(|pattern| matches(pattern, topic.as_str()))
 }
 
-fn matches(pattern: &str, name: &str) -> bool {
+/// Whether `pattern`, in which `*` stands for any text, matches all of `name`.
+#[doc(hidden)]
+pub fn matches(pattern: &str, name: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
     let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
     let between = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));

@@ -27,7 +27,7 @@ mod keys;
 pub use claims::Claims;
 pub(crate) use gate::Terms;
 pub use gate::{Gate, Insiders};
-pub use grants::{Grants, PublishGrant, SubscribeGrant};
+pub use grants::{Grants, PublishGrant, SubscribeGrant, matches};
 pub use keys::Keys;
 use owlpost_protocol::{Error, ErrorKind};
 

@@ -18,6 +18,8 @@ pub struct Refusal {
     error: &'static str,
     message: String,
     outcome: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_after_seconds: Option<f64>,
 }
 
 impl Refusal {
@@ -50,13 +52,19 @@ impl From<Error> for Refusal {
             Deleted => StatusCode::GONE,
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             KeyReused => StatusCode::UNPROCESSABLE_ENTITY,
-            LimitReached => StatusCode::TOO_MANY_REQUESTS,
+            LimitReached | QuotaExceeded => StatusCode::TOO_MANY_REQUESTS,
             StorageFull => StatusCode::INSUFFICIENT_STORAGE,
             kind if kind.is_transient() => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         let outcome = if error.outcome() == Outcome::Unknown { "unknown" } else { "not-stored" };
-        Self { status, error: error.kind().name(), message: error.message().into(), outcome }
+        Self {
+            status,
+            error: error.kind().name(),
+            message: error.message().into(),
+            outcome,
+            retry_after_seconds: error.retry_after().map(|wait| wait.as_secs_f64()),
+        }
     }
 }
 
@@ -65,11 +73,14 @@ impl IntoResponse for Refusal {
         let mut response =
             (self.status, [(CONTENT_TYPE, "application/json")], self.to_json()).into_response();
         let (name, value) = match self.status {
-            StatusCode::UNAUTHORIZED => (WWW_AUTHENTICATE, "Bearer"),
-            StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => (RETRY_AFTER, "1"),
+            StatusCode::UNAUTHORIZED => (WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => (
+                RETRY_AFTER,
+                self.retry_after_seconds.map_or(1, |seconds| seconds.ceil() as u64).into(),
+            ),
             _ => return response,
         };
-        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response.headers_mut().insert(name, value);
         response
     }
 }

@@ -16,7 +16,7 @@ pub(super) fn name(name: &str) -> String {
     if is_plain { name.into() } else { format!("{name:?}") }
 }
 
-pub(super) fn size(bytes: u64) -> String {
+pub(crate) fn size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
     match power.checked_sub(1).map(|index| ["KiB", "MiB", "GiB", "TiB"][index as usize]) {
         _ if bytes == u64::MAX => "unlimited".into(),

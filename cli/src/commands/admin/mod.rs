@@ -1,7 +1,8 @@
 //! `owlpost admin`.
 
-mod cells;
+pub(super) mod cells;
 mod dead;
+mod quota;
 mod rows;
 mod seek;
 
@@ -40,6 +41,7 @@ async fn carry_out(client: &Client, args: &AdminArgs) -> Result<()> {
         AdminCommand::Subscriptions { topic, listing } => {
             print(&list(listing, |page| admin.subscriptions(topic, page), |s| &s.name).await?, json)
         }
+        AdminCommand::Quota(args) => quota::run(admin, args, json).await,
         AdminCommand::Takeovers => print(&admin.takeovers().await?, json),
         AdminCommand::Move { topic, to } => {
             perform(admin, Task::Move(topic.clone(), to.clone()), args).await

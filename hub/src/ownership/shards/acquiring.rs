@@ -52,7 +52,7 @@ impl HeldShard {
         epoch: u64,
         version: Version,
     ) -> Self {
-        let (renewing, doubt, has_calls, residents, releasing, ending, unloaded_backlogs) =
+        let (renewing, doubt, has_calls, residents, releasing, ending, unloaded_topics) =
             Default::default();
         let (epochs, epoch, calls) = (header.epochs, epoch.into(), Some(Vec::new()).into());
         Self {
@@ -68,7 +68,7 @@ impl HeldShard {
             residents,
             releasing,
             ending,
-            unloaded_backlogs,
+            unloaded_topics,
         }
     }
 }
@@ -158,6 +158,12 @@ async fn take(
             "the topic's shard is there",
         )));
     }
+    let mut share = ownership.environment.quotas.share(topic);
+    if shard.store.place(topic) == Place::Nowhere
+        && let Err(refusal) = share.reserve_topic()
+    {
+        return Ok(Acquisition::Refused(refusal));
+    }
     let (_turn, mut epoch) = (ownership.loads.acquire().await, shard.epoch.load(Relaxed));
     let log = match LogStore::open(&shard.store, topic, epoch).await {
         Err(StoreError::Fenced) => {
@@ -169,7 +175,10 @@ async fn take(
     let loaded = match log {
         // Another topic has been deleted under the new epoch already.
         Err(StoreError::Fenced) => return Err(StoreError::Conflict),
-        log => acquiring::load(record, &shard.store, log, epoch, shard.epochs, may_create).await?,
+        log => {
+            acquiring::load(record, &shard.store, log, epoch, shard.epochs, may_create, share)
+                .await?
+        }
     };
     let held = |topic| Held {
         topic,

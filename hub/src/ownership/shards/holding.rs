@@ -20,7 +20,7 @@ use crate::{
     },
     store::{LogStore, record::Record},
     stored::Summary,
-    topic::{Backlog, Exit, is_to_leave},
+    topic::{Exit, is_to_leave},
 };
 
 /// Shards are handed over in about this many rounds. More at a time would only make each one's clients wait longer.
@@ -31,7 +31,7 @@ pub(in crate::ownership) async fn hold(record: TopicRecord<'_>, shard: Arc<HeldS
     tracing::debug!(shard = name.shard(), hub = ownership.me.address, "acquired a shard");
     ownership.units.send_modify(|units| *units += 1);
     ownership.shards.fetch_add(1, Relaxed);
-    let _counting = shard.unloaded_backlogs.start();
+    let _counting = shard.unloaded_topics.start();
     holding::open_to_callers(record, Owned::Shard(shard.clone()));
 
     let (wanted_on, is_wanted) = (parking_lot::Mutex::new(None), Notify::new());
@@ -59,7 +59,7 @@ pub(in crate::ownership) async fn hold(record: TopicRecord<'_>, shard: Arc<HeldS
                 }
             }
         };
-        tokio::join!(answer_calls, count_backlogs(ownership, &shard)).0
+        tokio::join!(answer_calls, count_unloaded(ownership, &shard)).0
     };
     let (reason, successor) = tokio::select! {
         biased;
@@ -91,12 +91,12 @@ pub(in crate::ownership) async fn hold(record: TopicRecord<'_>, shard: Arc<HeldS
     ownership.units.send_modify(|units| *units -= 1);
 }
 
-async fn count_backlogs(ownership: &Ownership, shard: &HeldShard) {
+async fn count_unloaded(ownership: &Ownership, shard: &HeldShard) {
     for (topic, summary) in shard.topics() {
         if let Ok(summary) = Summary::from_stored(&summary)
             && !ownership.has_slot(&topic)
         {
-            shard.unloaded_backlogs.set(&topic, summary.backlog());
+            shard.unloaded_topics.set(ownership, &topic, Some(summary.footprint()));
         }
         tokio::task::coop::consume_budget().await;
     }
@@ -131,7 +131,7 @@ fn answer(ownership: &Ownership, shard: &HeldShard, call: Call) -> Option<Option
 }
 
 fn row(ownership: &Ownership, shard: &HeldShard, topic: &Topic, summary: &Bytes) -> TopicInfo {
-    let retention = &ownership.environment.config.retention;
+    let retention = &ownership.environment.retention_of(topic);
     let known = match ownership.owned(topic) {
         Some(held) => held.info().ok(),
         None => Summary::from_stored(summary)
@@ -150,8 +150,8 @@ pub(in crate::ownership) async fn hold_topic(
 ) {
     let (TopicRecord { ownership, topic }, shard) = (record, &*residence.shard);
     ownership.residents.fetch_add(1, Relaxed);
+    shard.unloaded_topics.set(ownership, topic, None);
     holding::open_to_callers(record, Owned::Topic(held.clone()));
-    shard.unloaded_backlogs.set(topic, Backlog::default());
 
     // A token of its own, so that topics do not contend for one on every poll.
     let (releasing, mut copy) = (shard.releasing.child_token(), None);
@@ -174,6 +174,7 @@ pub(in crate::ownership) async fn hold_topic(
                 (EndReason::Moved, true)
             }
             Exit::Deleted => (EndReason::Deleted, false),
+            Exit::Unload => (EndReason::Moved, false),
             Exit::Failed(error) => {
                 // If it is the shard that has failed, that says so once for all.
                 if !shard.store.has_failed() {
@@ -197,7 +198,7 @@ pub(in crate::ownership) async fn hold_topic(
             None => false,
         };
         if !has_left && reason != EndReason::Deleted && !releasing.is_cancelled() {
-            shard.unloaded_backlogs.set(topic, held.backlog());
+            shard.unloaded_topics.set(ownership, topic, Some(held.footprint()));
         }
     };
     // Boxed, or every idle topic's task would keep the room that releasing takes.

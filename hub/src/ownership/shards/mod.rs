@@ -24,7 +24,7 @@ use tokio_util::{
     task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-use super::{Ownership, backlogs::UnloadedBacklogs, topic_record::TopicRecord};
+use super::{Ownership, topic_record::TopicRecord, unloaded::UnloadedTopics};
 use crate::store::{Epochs, Shard, StoreError, Version};
 
 /// It holds nothing, and is written for the version that this gives.
@@ -52,7 +52,7 @@ pub(crate) struct HeldShard {
     releasing: CancellationToken,
     /// Once it is being released: what its topics' clients are told, and whether a hub takes it over.
     ending: OnceLock<(EndReason, bool)>,
-    pub(super) unloaded_backlogs: UnloadedBacklogs,
+    pub(super) unloaded_topics: UnloadedTopics,
 }
 
 /// A topic's place in a shard, which keeps the shard from being closed.

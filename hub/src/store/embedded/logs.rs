@@ -17,7 +17,8 @@ const EPOCHS: &str = "epochs";
 #[derive(Debug)]
 pub(super) struct EmbeddedLogs {
     logs: TopicLogs<FileJournal>,
-    epochs: Epochs,
+    /// As they are durable.
+    epochs: tokio::sync::Mutex<Epochs>,
     reclaiming: tokio::sync::Mutex<()>,
 }
 
@@ -42,7 +43,7 @@ impl EmbeddedLogs {
                 catalog.durable(version).await.map(|()| epochs)?
             }
         };
-        Ok(Self { logs, epochs, reclaiming: tokio::sync::Mutex::default() })
+        Ok(Self { logs, epochs: epochs.into(), reclaiming: tokio::sync::Mutex::default() })
     }
 }
 
@@ -54,7 +55,12 @@ impl LogStore for EmbeddedLogs {
 
     /// One process has the store, so opening it has raised its level already. It is one journal, and needs no shards.
     async fn header(&self) -> Result<Header, StoreError> {
-        Ok(Header { epochs: self.epochs, level: Level::NEWEST, shards: 0, ledger_bytes: 0 })
+        Ok(Header {
+            epochs: *self.epochs.lock().await,
+            level: Level::NEWEST,
+            shards: 0,
+            ledger_bytes: 0,
+        })
     }
 
     async fn upgrade(&self) -> Result<(), StoreError> {
@@ -64,6 +70,17 @@ impl LogStore for EmbeddedLogs {
     /// The versions are in the same journal as the logs, and cannot start again without them.
     async fn lift_epochs(&self, _: &Topic, _: Version) -> Result<(), StoreError> {
         Err(StoreError::Fenced)
+    }
+
+    async fn lift_epochs_over(&self, used: u64) -> Result<(), StoreError> {
+        let (mut epochs, catalog) = (self.epochs.lock().await, &self.logs.catalog);
+        let lifted = epochs.lifted_over(used, catalog.lock().last_version());
+        if lifted != *epochs {
+            let version = catalog.lock().set(EPOCHS, Some(lifted.encode_to_vec()))?;
+            catalog.durable(version).await?;
+            *epochs = lifted;
+        }
+        Ok(())
     }
 
     fn is_short_of_space(&self) -> bool {
@@ -93,6 +110,10 @@ impl LogStore for EmbeddedLogs {
 
     async fn delete(&self, topic: &Topic, epoch: u64) -> Result<(), StoreError> {
         self.logs.delete(topic, epoch, Vec::new()).await
+    }
+
+    fn report(&self, samples: &mut owlpost_server::Samples) {
+        self.logs.journal.report(samples);
     }
 
     async fn reclaim(&self) -> Result<(), StoreError> {

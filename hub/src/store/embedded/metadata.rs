@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::Catalog;
 use crate::store::{Metadata, StoreError, Version, Versioned, Watch, notices::Notices};
 
-const PREFIX: &str = "meta/";
+pub(super) const PREFIX: &str = "meta/";
 
 /// What the sessions of one store share.
 #[derive(Debug, Default)]

@@ -4,6 +4,7 @@ mod disk;
 mod journal;
 mod logs;
 mod metadata;
+mod remains;
 mod removed;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use logs::EmbeddedLogs;
 use metadata::{EmbeddedMetadata, Sessions};
 use owlpost_protocol::{OsRandom, Random};
 use parking_lot::Mutex;
+pub(crate) use remains::{RemainingLog, Remains};
 
 use super::{LogStore, Metadata, StoreError};
 

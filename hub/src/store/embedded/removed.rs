@@ -9,7 +9,7 @@ use crate::{
     stored::SegmentRange,
 };
 
-const KEY: &str = "removed-segments";
+pub(super) const KEY: &str = "removed-segments";
 
 impl RemovedSegments {
     pub(super) fn get(catalog: &Transaction<'_, FileJournal>) -> Result<Self, StoreError> {

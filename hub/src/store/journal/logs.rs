@@ -13,7 +13,7 @@ use crate::{
     stored::LogRecord,
 };
 
-const PREFIX: &str = "log/";
+pub(in crate::store) const PREFIX: &str = "log/";
 
 impl LogRecord {
     fn parse(key: &str, value: &[u8]) -> Result<Self, StoreError> {

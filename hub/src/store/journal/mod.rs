@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 pub(super) use catalog::{Catalog, Transaction};
 pub(super) use index::{Extent, LogIndex, Slot};
-pub(super) use logs::TopicLogs;
+pub(super) use logs::{PREFIX as LOG_PREFIX, TopicLogs};
 use tokio::sync::Notify;
 
 use super::{Entry, StoreError};

@@ -194,6 +194,10 @@ impl LogStore for Shard {
         Err(StoreError::Fenced)
     }
 
+    async fn lift_epochs_over(&self, used: u64) -> Result<(), StoreError> {
+        self.store.lift_epochs_over(used).await
+    }
+
     fn is_short_of_space(&self) -> bool {
         self.store.is_short_of_space()
     }

@@ -11,7 +11,7 @@ use owlpost_protocol::{
 };
 use owlpost_server::Responder;
 
-use super::{locked::Locked, queues, searching, serving::Serving, starting, trimming};
+use super::{backup, locked::Locked, queues, searching, serving::Serving, starting, trimming};
 use crate::{
     store::StoreError,
     stored::{RetentionState, to_micros},
@@ -30,6 +30,8 @@ pub(crate) enum Exit {
     HandOver(Option<String>),
     /// Its deletion is durable, and its log is still to go.
     Deleted,
+    /// Nobody needs it loaded, or it has been imported and has to be loaded afresh.
+    Unload,
 }
 
 /// Whether a hand-over `from` one hub `to` another takes its topic from the hub at `address`.
@@ -63,6 +65,7 @@ async fn carry_out(
     let config = &topic.environment.config;
     match request {
         TopicRequest::Describe => {}
+        TopicRequest::Export(next) => return backup::export(topic, next, exit).await,
         TopicRequest::Subscriptions(page) => {
             return Ok(with_ages(topic, topic.with("admin", |serving| list(serving, &page))).await);
         }
@@ -99,7 +102,9 @@ async fn carry_out(
 pub(super) fn describe(topic: &Locked) -> Result<TopicInfo, Error> {
     let config = &topic.environment.config;
     topic.with("admin", |serving| {
-        let mut info = serving.summary(u64::MAX).to_info(&serving.name, &config.retention)?;
+        let mut info = serving
+            .summary(u64::MAX)
+            .to_info(&serving.name, &serving.share.retention(&config.retention))?;
         (info.owner, info.shard, info.load) =
             (Some(config.address.clone()), topic.log.shard(), serving.weight());
         Ok(info)

@@ -5,14 +5,16 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+use owlpost_protocol::Topic;
 use owlpost_server::Role;
 use tokio::sync::Semaphore;
 
 use super::{activity::Activity, traffic::Traffic};
 use crate::{
-    HubConfig,
+    HubConfig, RetentionConfig,
+    quota::Quotas,
     steady_clock::SteadyClock,
-    store::{KnownLevel, Metadata},
+    store::{KnownLevel, LogStore, Metadata},
     topic::{fan_out::Cache, log::READ_BYTES, state::Retained},
 };
 
@@ -29,6 +31,8 @@ pub(crate) struct Environment {
     pub(crate) clock: SteadyClock,
     pub(crate) level: KnownLevel,
     pub(crate) traffic: Traffic,
+    pub(crate) quotas: Quotas,
+    pub(super) logs: Arc<dyn LogStore>,
     pub(super) metadata: Arc<dyn Metadata>,
     pub(super) cache: Arc<Cache>,
     pub(super) reads: Semaphore,
@@ -41,7 +45,11 @@ pub(crate) struct Environment {
 }
 
 impl Environment {
-    pub(crate) fn new(config: HubConfig, metadata: Arc<dyn Metadata>) -> Self {
+    pub(crate) fn new(
+        config: HubConfig,
+        logs: Arc<dyn LogStore>,
+        metadata: Arc<dyn Metadata>,
+    ) -> Self {
         let meters = config.server.metrics.meters(Role::Hub);
         // A series that first appears at 1 has no rate.
         meters.retained(0, 0);
@@ -55,6 +63,8 @@ impl Environment {
             clock: SteadyClock::new(config.clock.clone()),
             level: KnownLevel::default(),
             traffic: Traffic::default(),
+            quotas: Quotas::default(),
+            logs,
             metadata,
             // A read must survive in the cache until it has been delivered.
             cache: Arc::new(Cache::new(config.cache_bytes.max(MAX_READS * READ_BYTES))),
@@ -65,6 +75,11 @@ impl Environment {
             queue_bytes: AtomicU64::new(0),
             config,
         }
+    }
+
+    /// The settings for a topic that has no retention of its own.
+    pub(crate) fn retention_of(&self, topic: &Topic) -> RetentionConfig {
+        self.quotas.share(topic).retention(&self.config.retention)
     }
 
     /// How many more bytes of current values the hub takes.

@@ -6,6 +6,7 @@
 
 mod activity;
 mod admin;
+mod backup;
 mod environment;
 mod indexing;
 mod locked;
@@ -37,8 +38,16 @@ use owlpost_server::{Call, Channel};
 use serving::{Serving, Usage, Work};
 use tokio::time::{sleep, timeout};
 
-use super::{attachment::AttachmentId, fan_out::Wait, log::Recorder, subscription::Backlog};
-use crate::store::{Epochs, Log, StoreError, record::Record};
+use super::{
+    attachment::AttachmentId,
+    fan_out::Wait,
+    log::Recorder,
+    summary::{Footprint, usage_of},
+};
+use crate::{
+    quota::Share,
+    store::{Epochs, Log, StoreError, record::Record},
+};
 
 /// How long a release waits for the last writes.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -56,11 +65,12 @@ impl OwnedTopic {
         epoch: u64,
         epochs: Epochs,
         log: Arc<dyn Log>,
+        share: Share,
         environment: Arc<Environment>,
     ) -> Result<Self, StoreError> {
         let recorder = Recorder::open(log.clone(), epoch, environment.level.get()).await?;
         Ok(Self(Arc::new(Locked::new(
-            Serving::new(name, epoch, epochs, recorder, environment)?,
+            Serving::new(name, epoch, epochs, recorder, share, environment)?,
             log,
         ))))
     }
@@ -109,8 +119,19 @@ impl OwnedTopic {
         self.0.with("look", |serving| serving.weight())
     }
 
-    pub(crate) fn backlog(&self) -> Backlog {
-        self.0.with("look", |serving| serving.subscriptions(|all| all.backlog()))
+    pub(crate) fn footprint(&self) -> Footprint {
+        self.0.with("look", |serving| Footprint {
+            backlog: serving.subscriptions(|all| all.backlog()),
+            usage: usage_of(serving.state()),
+        })
+    }
+
+    /// Counts it against the quotas that cover it now, whose retention may be another.
+    pub(crate) fn handle_new_quotas(&self) {
+        self.0.with("look", |serving| {
+            serving.count_usage();
+            serving.schedule_retention(0);
+        });
     }
 
     /// If it has had no attachment and no request since this was last called, takes none from now on.
@@ -118,9 +139,7 @@ impl OwnedTopic {
         self.0.with("look", |serving| {
             serving.usage = match serving.usage {
                 _ if serving.fan_out.count() > 0 || serving.awaits_departures() => Usage::Used,
-                Usage::Unused if serving.running_work == 0 && serving.work.is_empty() => {
-                    Usage::Unloaded
-                }
+                Usage::Unused if serving.is_quiet(0) => Usage::Unloaded,
                 _ => Usage::Unused,
             };
             serving.usage == Usage::Unloaded
@@ -156,8 +175,9 @@ impl OwnedTopic {
                 let Ok(end) = topic.log.durable(last).await else { return };
                 topic.with("durable", |serving| serving.handle_durable(end));
             }
-            let held =
-                topic.log.held().ok().filter(|_| !has_successor && reason != EndReason::Deleted);
+            let is_known = reason != EndReason::Deleted
+                && topic.with("close", |serving| serving.importing.is_none());
+            let held = topic.log.held().ok().filter(|_| !has_successor && is_known);
             let summary =
                 held.map(|held| topic.with("close", |serving| serving.summary(held.start)));
             topic.log.close(summary.map(|summary| summary.to_stored()).unwrap_or_default()).await;
@@ -201,6 +221,8 @@ impl OwnedTopic {
                 let (subscriber, ids, selection) = *wanted;
                 queues::fetch(&self.0, subscriber, ids, selection).map(|()| None).await
             }
+            Work::Import(parts) => Some(Box::pin(backup::import(&self.0, parts)).await),
+            Work::Imported(responder) => backup::confirm_import(&self.0, responder),
             Work::Index => indexing::run(&self.0).map(|()| None).await,
             Work::Count => starting::count_backlogs(&self.0).map(|()| None).await,
             Work::Start(call) => starting::resolve(&self.0, *call).map(|()| None).await,

@@ -2,11 +2,15 @@
 
 use owlpost_protocol::{
     Ack, Batch, Error, ErrorKind, Mode, Operation, Outcome, Position, Publish, Published, Read,
-    Reply, Settle, Start, Unsubscribe, admin::AdminRequest, frame::Flow, session::SessionWrite,
+    Reply, Settle, Start, Unsubscribe,
+    admin::{AdminRequest, TopicRequest},
+    frame::Flow,
+    session::SessionWrite,
 };
 use owlpost_server::{Call, Responder};
 
 use super::{
+    backup,
     pending::Pending,
     serving::{Serving, Work, wanted_attachment},
     starting,
@@ -18,10 +22,25 @@ use crate::{
         attachment::AttachmentId,
         ingest::{self, Ingested},
         state::Change,
+        summary::missing_topic,
     },
 };
 
 pub(super) fn handle(serving: &mut Serving, call: Call) {
+    if let Operation::Admin(request) = &call.operation
+        && let AdminRequest::Topic(_, request) = &**request
+    {
+        match request {
+            TopicRequest::Import(_) | TopicRequest::AbandonImport(_) => {
+                return backup::route_import(serving, request.clone(), call.responder);
+            }
+            TopicRequest::HandOver { .. } => {}
+            // Listings and backups do not wait for a topic that is not there yet.
+            _ if serving.importing.is_some() => return call.responder.send(Err(missing_topic())),
+            _ => {}
+        }
+    }
+    serving.count_usage();
     let checked = serving.check_open().and_then(|()| check_origin(serving, &call.operation));
     if let Err(error) = checked.and_then(|()| check_level(serving, &call.operation)) {
         return serving.answer(call.responder, Err(error));
@@ -99,8 +118,7 @@ fn check_level(serving: &mut Serving, operation: &Operation) -> Result<(), Error
         Operation::Attach(attach) if attach.start == Start::Current => "current values",
         _ => return Ok(()),
     };
-    let why = format!("the store's level is too low for {needed}; run `owlpost admin upgrade`");
-    Err(Error::new(ErrorKind::Unsupported, why))
+    Err(Level::too_low_for(needed))
 }
 
 /// Refuses the attachment numbers of another store. A newer owner of this one may have given them too,
@@ -200,6 +218,7 @@ fn publish(
                     serving.environment.retained_room(),
                 )?;
             }
+            serving.share.admit_batch(head.count, head.bytes, now)?;
             let batch = Batch::new(head.first_id, head.time_micros, publish.records.clone());
             let published = Published::new(head.first_id, false, lifetime);
             serving

@@ -87,7 +87,11 @@ pub(super) async fn apply_retention(topic: &Locked) -> Result<(), Error> {
     topic.checkpoint_ended().await;
     let (position, end) = topic.with("retention", |serving| {
         serving.check_open()?;
-        Ok::<_, Error>((serving.recorder.prepare_trim()?, serving.recorder.end()))
+        let position = serving.recorder.prepare_trim()?;
+        Ok::<_, Error>((
+            if serving.now() < serving.trims_from { 0 } else { position },
+            serving.recorder.end(),
+        ))
     })?;
     if position > topic.log.held()?.start {
         topic.log.durable(end - 1).await?;
@@ -101,6 +105,7 @@ fn drop_messages(serving: &mut Serving, change: Change) -> Result<(), Error> {
     // The acks that allow this must not be lost to a crash that it survives.
     serving.recorder.flush_all()?;
     serving.recorder.commit(change)?;
+    serving.count_usage();
     serving.fan_out.set_first_id(serving.recorder.state().first_id());
     Ok(())
 }

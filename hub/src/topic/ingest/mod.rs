@@ -6,7 +6,7 @@ use std::{collections::HashSet, time::Duration};
 
 use bytes::Buf;
 use owlpost_protocol::{
-    Error, ErrorKind, IdempotencyKey, Message, MessageId, Publish, Records, Sequence,
+    Error, ErrorKind, IdempotencyKey, Message, MessageId, Publish, Records, Sequence, TraceContext,
 };
 pub(super) use retaining::check_room;
 use sha2::{Digest, Sha256};
@@ -44,7 +44,7 @@ pub(super) fn cut_keyed<L>(
         (state.idempotency_keys(), HashSet::with_capacity(publish.keys.len()), Vec::new());
     let mut first = None;
     for (key, message) in publish.keys.iter().zip(publish.records.clone()).take(max_count) {
-        let (digest, index) = (digest(key, [message]), digests.len());
+        let (digest, index) = (digest_among(known, key, [message]), digests.len());
         let original = check_key(known, digest, config.max_idempotency_keys.saturating_sub(index));
         let expected = match first {
             None => *first.insert(original.clone()?),
@@ -70,7 +70,12 @@ pub(super) fn judge<L>(
     time_of_day: u64,
 ) -> Result<Ingested, Error> {
     let count = publish.records.count();
-    digests.extend(publish.key.as_ref().map(|key| digest(key, publish.records.clone())));
+    digests.extend(
+        publish
+            .key
+            .as_ref()
+            .map(|key| digest_among(state.idempotency_keys(), key, publish.records.clone())),
+    );
     let original = match (&publish.sequence, digests.first().copied()) {
         (None, None) => None,
         (Some(sequence), None) => check_sequence(state.producers(), sequence, count, config)?,
@@ -207,7 +212,22 @@ fn check_key(
     }
 }
 
-fn digest(key: &IdempotencyKey, messages: impl IntoIterator<Item = Message>) -> IdempotencyDigest {
+/// A retry has another trace context, so that is left out. The first release has not left it out of the keys that it stored.
+fn digest_among(
+    known: &IdempotencyKeys,
+    key: &IdempotencyKey,
+    messages: impl IntoIterator<Item = Message> + Clone,
+) -> IdempotencyDigest {
+    let usual = digest(key, messages.clone(), &TraceContext::NAMES);
+    let other = known.get(usual.key.into()).filter(|earlier| earlier.content != usual.content);
+    other.map_or(usual, |_| digest(key, messages, &[]))
+}
+
+fn digest(
+    key: &IdempotencyKey,
+    messages: impl IntoIterator<Item = Message>,
+    left_out: &[&str],
+) -> IdempotencyDigest {
     let mut content = Sha256::new();
     for message in messages {
         // A message without a subject has the digest that the first release gave it.
@@ -218,8 +238,11 @@ fn digest(key: &IdempotencyKey, messages: impl IntoIterator<Item = Message>) -> 
         }
         // A retry may have taken its properties from a map, in another order.
         let properties = message.properties();
-        let mut pairs: Vec<_> =
-            properties.iter().map(|(name, value)| [name.as_bytes(), value]).collect();
+        let mut pairs: Vec<_> = properties
+            .iter()
+            .filter(|(name, _)| !left_out.contains(name))
+            .map(|(name, value)| [name.as_bytes(), value])
+            .collect();
         pairs.sort_by_key(|[name, _]| *name);
         for part in pairs.into_iter().flatten().chain([&**message.payload()]) {
             content.update((part.len() as u64).to_be_bytes());

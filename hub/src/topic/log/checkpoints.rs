@@ -23,7 +23,7 @@ const DUE_AFTER_SCATTERED_ENTRIES: u64 = 8;
 const BYTES_FOR_EACH_ENTRY: u64 = 256;
 
 /// About what one part holds. The topic is locked while a part is made.
-const PART_BYTES: usize = if cfg!(test) { 512 } else { 128 << 10 };
+pub(super) const PART_BYTES: usize = if cfg!(test) { 512 } else { 128 << 10 };
 
 /// It leaves room for the piece's own head.
 const PIECE_BYTES: usize = MAX_ENTRY_BYTES - (1 << 10);

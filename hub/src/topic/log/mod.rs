@@ -2,9 +2,13 @@
 
 mod checkpoints;
 mod entry;
+mod export;
 mod history;
+mod import;
 pub(super) mod index;
 mod replay;
+mod rewrite;
+pub(crate) mod salvage;
 mod writer;
 
 use std::sync::Arc;
@@ -13,9 +17,11 @@ use checkpoints::Checkpoints;
 #[cfg(test)]
 pub(super) use entry::decode_batch;
 pub(super) use history::{History, READ_BYTES};
+pub(super) use import::Importer;
 use indexmap::IndexMap;
 use owlpost_protocol::{Error, SubscriberId};
 use prost::Message as _;
+pub(super) use rewrite::Rewriter;
 use writer::{MIN_ENTRY_WEIGHT, Writer};
 
 use super::state::{Change, ChangeLog, TopicState};
@@ -53,8 +59,7 @@ impl<L: Default> Recorder<L> {
         level: Level,
     ) -> Result<Self, StoreError> {
         let end = log.held()?.end;
-        let mut writer =
-            Writer { log, level, end, checkpoint_position: 0, forgotten: None, written_bytes: 0 };
+        let mut writer = Writer::new(log, level, end);
         let (mut state, mut checkpoints) = (TopicState::new(epoch), Checkpoints::default());
         if end == 0 {
             checkpoints.step(&state, &mut writer, Urgency::Ordinary)?;
@@ -63,6 +68,11 @@ impl<L: Default> Recorder<L> {
             checkpoints = replay::replay(&mut state, &mut writer).await?;
         }
         Ok(Self { state, writer, checkpoints, unlogged: IndexMap::new() })
+    }
+
+    /// Leaves the log to a [`Rewriter`]. Every change fails from now on.
+    pub(super) fn give_up_log(&mut self) -> Writer {
+        self.writer.replace()
     }
 
     /// The position of the next entry.
@@ -171,7 +181,9 @@ impl<L: Default> Recorder<L> {
     }
 
     pub(super) fn has_checkpoint_work(&self, durable_end: u64) -> bool {
-        self.checkpoints.has_work(durable_end) || self.checkpoints.is_due_in_a_shard(&self.writer)
+        !self.writer.is_replaced()
+            && (self.checkpoints.has_work(durable_end)
+                || self.checkpoints.is_due_in_a_shard(&self.writer))
     }
 
     pub(super) fn preferred_batch_bytes(&self) -> u32 {

@@ -52,7 +52,7 @@ pub(super) async fn replay<L: Default>(
 }
 
 /// `pieces` has those of a level 1 snapshot that have been seen so far.
-fn apply<L: Default>(
+pub(super) fn apply<L: Default>(
     state: &mut TopicState<L>,
     head: Head,
     content: Bytes,

@@ -42,7 +42,7 @@ impl Index {
         (end.bytes.saturating_sub(rest.bytes_before) >= segment_bytes).then_some(rest.first_id)
     }
 
-    pub(super) fn add_batch(&mut self, head: &BatchHead, before: Mark) {
+    pub(crate) fn add_batch(&mut self, head: &BatchHead, before: Mark) {
         let first = Unindexed { first_id: head.first_id, last_id: 0, bytes_before: before.bytes };
         self.unindexed.get_or_insert(first).last_id = head.first_id + head.count - 1;
     }

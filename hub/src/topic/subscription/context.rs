@@ -9,6 +9,7 @@ use owlpost_protocol::{
 use super::{backlogs::Backlogs, effect::Effect};
 use crate::{
     HubConfig,
+    quota::Share,
     stored::to_micros,
     topic::{
         ingest,
@@ -71,6 +72,7 @@ pub(crate) struct Context<'a, L> {
     pub(crate) timers: &'a mut Timers,
     pub(crate) effects: &'a mut Vec<Effect>,
     pub(crate) config: &'a HubConfig,
+    pub(crate) share: &'a Share,
     /// The last durable message. The ids beyond it could yet go to other messages.
     pub(crate) last_id: MessageId,
     pub(crate) now: u64,
@@ -164,6 +166,7 @@ impl<L> Context<'_, L> {
             let why = format!("the topic has reached its limit of {limit} subscriptions");
             return Err(Error::new(ErrorKind::LimitReached, why));
         }
+        self.share.check_subscription()?;
         self.commit(id, Change::Subscription(id.clone(), record))
     }
 

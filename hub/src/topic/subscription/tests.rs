@@ -48,6 +48,7 @@ struct Owner {
     timers: Timers,
     effects: Vec<Effect>,
     config: HubConfig,
+    share: crate::quota::Share,
     now: u64,
 }
 
@@ -69,13 +70,24 @@ impl Owner {
             timers: Timers::default(),
             effects: Vec::new(),
             config: HubConfig::new(""),
+            share: Default::default(),
             now: 0,
         }
     }
 
     fn subscriptions(&mut self) -> Subscriptions<'_> {
-        let Self { log, totals, timers, effects, config, now } = self;
-        Context { log, totals, timers, effects, config, last_id: 10, now: *now, time_of_day: 0 }
+        let Self { log, totals, timers, effects, config, share, now } = self;
+        Context {
+            log,
+            totals,
+            timers,
+            effects,
+            config,
+            share,
+            last_id: 10,
+            now: *now,
+            time_of_day: 0,
+        }
     }
 
     /// Attaches as a stock client does, with no ticket.

@@ -1,6 +1,9 @@
 //! What is done to real processes.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use owlpost::{Client, TcpDialer};
 
@@ -33,6 +36,8 @@ pub(in crate::campaign) enum Fault {
     Hub(usize, Signal),
     StorageKilled(&'static str),
     StorageFrozen(&'static str),
+    /// With the server that it has turned out to be.
+    ZooKeeperLeaderKilled(OnceLock<&'static str>),
     BalancerKilled,
     /// The clients' present connections carry nothing, and then deliver it all late.
     Blackhole,
@@ -85,7 +90,16 @@ impl Victim for Chaos {
         let (proxy, hub) = (dice.usize(..self.proxies.len()), dice.usize(..self.hubs.len()));
         let any = dice.pick(&[Signal::Kill, Signal::Kill, Signal::Terminate, Signal::Freeze]);
         let signal = |index| if index == 0 && self.spares_veterans { Signal::Freeze } else { any };
-        match dice.usize(..if self.cluster.is_some() { 19 } else { 16 }) {
+        let is_replicated = self.cluster.as_ref().is_some_and(|it| it.zookeeper().contains(','));
+        match dice.usize(
+            ..if is_replicated {
+                22
+            } else if self.cluster.is_some() {
+                19
+            } else {
+                16
+            },
+        ) {
             0..3 => Fault::Proxy(proxy, signal(proxy)),
             3..7 => Fault::Hub(hub, signal(hub)),
             7 => Fault::Blackhole,
@@ -98,7 +112,8 @@ impl Victim for Chaos {
             ),
             15 => Fault::CrowdAtHub(hub),
             16 => Fault::StorageKilled(dice.pick(&STORAGE)),
-            _ => Fault::StorageFrozen(dice.pick(&STORAGE)),
+            17..19 => Fault::StorageFrozen(dice.pick(&STORAGE)),
+            _ => Fault::ZooKeeperLeaderKilled(OnceLock::new()),
         }
     }
 
@@ -107,6 +122,7 @@ impl Victim for Chaos {
             Fault::Proxy(index, _) | Fault::CrowdAtProxy(index, _) => Some(("proxy", index)),
             Fault::Hub(index, _) | Fault::CrowdAtHub(index) => Some(("hub", index)),
             Fault::StorageKilled(name) | Fault::StorageFrozen(name) => Some((name, 0)),
+            Fault::ZooKeeperLeaderKilled(_) => Some(("zookeeper", 0)),
             Fault::BalancerKilled => Some(("balancer", 0)),
             Fault::Blackhole | Fault::RepliesLost => Some(("relay", 0)),
             Fault::Operator(_) => None,
@@ -115,7 +131,12 @@ impl Victim for Chaos {
 
     /// A bookie or a hub cannot start without ZooKeeper.
     fn is_mended_first(fault: &Fault) -> bool {
-        matches!(fault, Fault::StorageKilled("zookeeper") | Fault::StorageFrozen("zookeeper"))
+        matches!(
+            fault,
+            Fault::StorageKilled("zookeeper")
+                | Fault::StorageFrozen("zookeeper")
+                | Fault::ZooKeeperLeaderKilled(_)
+        )
     }
 
     async fn inflict(&mut self, fault: &Fault, _: &mut Dice) {
@@ -133,6 +154,10 @@ impl Victim for Chaos {
             Fault::Hub(index, signal) => signal.send(&mut self.hubs[index]).await,
             Fault::StorageKilled(name) => self.storage().kill(name).await,
             Fault::StorageFrozen(name) => self.storage().freeze(name),
+            Fault::ZooKeeperLeaderKilled(ref killed) => {
+                let leader = crate::eventually(async || self.storage().leader().await).await;
+                self.storage().kill(killed.get_or_init(|| leader)).await;
+            }
             Fault::BalancerKilled => self.haproxy.kill().await,
             Fault::Blackhole => self.relays.iter().for_each(Balancer::blackhole),
             Fault::RepliesLost => self.relays.iter().for_each(Balancer::hold_replies),
@@ -152,6 +177,9 @@ impl Victim for Chaos {
             }
             Fault::CrowdAtProxy(index, _) => drop(self.crowds.remove(&("proxy", index))),
             Fault::CrowdAtHub(index) => drop(self.crowds.remove(&("hub", index))),
+            Fault::ZooKeeperLeaderKilled(ref killed) => {
+                self.storage().start(killed.get().expect("it was inflicted")).await
+            }
             Fault::BalancerKilled => self.haproxy.start_again(),
             Fault::Blackhole => self.relays.iter().for_each(Balancer::release),
             Fault::RepliesLost => self.relays.iter().for_each(Balancer::cut),

@@ -46,14 +46,21 @@ pub struct Chaos {
 }
 
 impl Chaos {
-    /// Starts everything, on ZooKeeper and three bookies if `is_clustered`.
-    pub async fn start(owlpost: &Owlpost, seed: u64, is_clustered: bool) -> Self {
+    /// Starts everything, on three bookies and so many servers of ZooKeeper, or with none on the embedded store.
+    pub async fn start(owlpost: &Owlpost, seed: u64, zookeepers: u8) -> Self {
         let (directory, mut hubs, mut cluster) =
             (tempfile::tempdir().expect("a folder"), Vec::new(), None);
         // Retention removes what deleted topics have left.
         let args = [&["--retention-interval", "2s"][..], &BUFFERS].concat();
-        if is_clustered {
-            let storage = cluster.insert(LocalCluster::up(3, BOOKIE_SETTINGS).await);
+        if zookeepers > 0 {
+            let storage = cluster.insert(
+                LocalCluster::up_with(
+                    3,
+                    BOOKIE_SETTINGS,
+                    &[("ZOOKEEPERS", &zookeepers.to_string())],
+                )
+                .await,
+            );
             for _ in 0..3 {
                 hubs.push(
                     owlpost

@@ -10,6 +10,27 @@ pub(super) fn check(case: &mut Case) {
     check_content(case);
     check_answers(case);
     check_streams(case);
+    check_backups(case);
+}
+
+fn check_backups(case: &mut Case) {
+    let (mut confirmed, mut owed) = (0, BTreeMap::new());
+    for (_, event) in case.events() {
+        match event {
+            Event::Confirmed(_, id) => confirmed = confirmed.max(*id),
+            Event::BackupBegun(number) => _ = owed.insert(number, confirmed),
+            Event::Restored(number, Ok(log))
+                if case.log.starts_with(log) && log.len() as u64 >= owed[number] => {}
+            Event::Restored(number, log) => {
+                let (last, owed) = (log.as_ref().map(|log| log.last()), owed[number]);
+                case.report(
+                    Rule::BadBackup,
+                    format!("backup {number} was to reach {owed}, and has {last:?}"),
+                );
+            }
+            _ => {}
+        }
+    }
 }
 
 fn check_content(case: &mut Case) {

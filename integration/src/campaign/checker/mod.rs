@@ -58,6 +58,8 @@ pub enum Rule {
     MqttLost,
     /// A QoS 2 message has reached it twice.
     MqttRepeated,
+    /// A backup does not restore to a start of the log that has each message confirmed before it began.
+    BadBackup,
 }
 
 /// One breach of a rule.

@@ -215,3 +215,14 @@ fn a_presence_begins_once_and_ends_with_its_will() {
         [Rule::WrongPresence]
     );
 }
+
+#[test]
+fn a_backup_is_a_start_of_the_log_with_all_that_was_confirmed_before_it() {
+    let restored = |log| broken_by_holders(&[BackupBegun(0), Restored(0, log)]);
+    assert_eq!(restored(Ok(vec![stored(1, 1), stored(2, 2)])), []);
+    for wrong in
+        [Ok(vec![stored(1, 1)]), Ok(vec![stored(1, 2), stored(2, 1)]), Err("damaged".into())]
+    {
+        assert_eq!(restored(wrong), [Rule::BadBackup]);
+    }
+}

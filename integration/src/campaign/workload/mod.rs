@@ -2,6 +2,7 @@
 
 mod holding;
 mod mqtt;
+mod operating;
 mod producing;
 mod reading;
 mod subjects;
@@ -140,6 +141,7 @@ impl Workload {
         followers.spawn(holding::contend(stage.clone(), dice.fork()));
         followers.spawn(holding::inspect(stage.clone(), dice.fork()));
         followers.spawn(holding::stand_by(stage.clone(), dice.fork()));
+        followers.spawn(operating::run(stage.clone(), dice.fork()));
         let twins = join3(
             mqtt::run(stage.clone(), door, pace, dice.fork()),
             subjects::run(stage.clone(), pace, dice.fork()),

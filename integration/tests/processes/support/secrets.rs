@@ -71,8 +71,10 @@ impl Authority {
     }
 
     pub(crate) fn issue_for(&self, host: &str) -> (String, String) {
-        let (params, key) =
+        let (mut params, key) =
             (CertificateParams::new([host.to_owned()]).unwrap(), KeyPair::generate().unwrap());
+        // A bookie reads its client's role from there.
+        params.distinguished_name.push(rcgen::DnType::OrganizationalUnitName, "0:owlpost");
         (params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
     }
 

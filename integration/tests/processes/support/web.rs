@@ -29,18 +29,23 @@ pub(crate) struct Answer {
     pub(crate) status: u16,
     pub(crate) headers: HeaderMap,
     pub(crate) text: String,
+    pub(crate) bytes: Bytes,
 }
 
 impl Answer {
     async fn read(response: Response<Incoming>) -> Self {
         let (head, body) = response.into_parts();
-        let text =
-            String::from_utf8(soon(body.collect()).await.unwrap().to_bytes().into()).unwrap();
-        Self { status: head.status.as_u16(), headers: head.headers, text }
+        let bytes = soon(body.collect()).await.unwrap().to_bytes();
+        Self {
+            status: head.status.as_u16(),
+            headers: head.headers,
+            text: String::from_utf8_lossy(&bytes).into(),
+            bytes,
+        }
     }
 
     fn unheard(cause: impl ToString) -> Self {
-        Self { status: 0, headers: HeaderMap::new(), text: cause.to_string() }
+        Self { status: 0, headers: HeaderMap::new(), text: cause.to_string(), bytes: Bytes::new() }
     }
 
     #[track_caller]
@@ -146,7 +151,12 @@ impl Web {
             Err(tungstenite::Error::Http(response)) => {
                 let (head, body) = response.into_parts();
                 let text = String::from_utf8(body.unwrap_or_default()).unwrap();
-                Err(Answer { status: head.status.as_u16(), headers: head.headers, text })
+                Err(Answer {
+                    bytes: Bytes::new(),
+                    status: head.status.as_u16(),
+                    headers: head.headers,
+                    text,
+                })
             }
             Err(cause) => Err(Answer::unheard(cause)),
         }

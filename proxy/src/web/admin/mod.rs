@@ -1,5 +1,6 @@
 //! `/v1/admin`: the SDK's admin calls over HTTP. The proxy follows the hubs' redirects itself.
 
+mod backup;
 mod procedures;
 #[doc(hidden)]
 pub mod rows;
@@ -8,11 +9,12 @@ use std::time::{Duration, SystemTime};
 
 use axum::{
     Json, Router,
+    http::StatusCode,
     routing::{delete, get, post, put},
 };
 use owlpost::{
     Error, MessageId,
-    admin::{Page, Retention},
+    admin::{Page, Quota, Retention},
 };
 use owlpost_server::http::Refusal;
 use serde::Deserialize;
@@ -46,6 +48,9 @@ pub(super) fn routes() -> Router<Web> {
         .route("/v1/admin/topics/{topic}/subscriptions/{id}/redrive", post(redrive))
         .route("/v1/admin/topics/{topic}/subscriptions/{id}/discard", post(discard))
         .route("/v1/admin/takeovers", get(takeovers))
+        .route("/v1/admin/quotas", get(quotas).put(set_quota))
+        .route("/v1/admin/backup", get(backup::backup))
+        .route("/v1/admin/restore", post(backup::restore))
         .route("/v1/admin/procedures", get(procedures::list))
         .route("/v1/admin/procedures/{id}", get(procedures::one))
         .route("/v1/admin/procedures/{id}/abort", post(procedures::abort))
@@ -102,17 +107,59 @@ struct RetentionBody {
     max_size_bytes: Value,
 }
 
+impl RetentionBody {
+    fn parse(&self) -> Result<Retention, Error> {
+        let age = self.max_age_seconds.as_f64().and_then(|age| input::seconds("", age).ok());
+        Ok(Retention::new(
+            limit("max_age_seconds", &self.max_age_seconds, age, Duration::MAX)?,
+            limit("max_size_bytes", &self.max_size_bytes, self.max_size_bytes.as_u64(), u64::MAX)?,
+        ))
+    }
+}
+
 async fn set_retention(
     caller: Caller,
     Segments(topic): Segments<String>,
     JsonBody(body): JsonBody<RetentionBody>,
 ) -> Answer {
-    let age = body.max_age_seconds.as_f64().and_then(|age| input::seconds("", age).ok());
-    let retention = Retention::new(
-        limit("max_age_seconds", &body.max_age_seconds, age, Duration::MAX)?,
-        limit("max_size_bytes", &body.max_size_bytes, body.max_size_bytes.as_u64(), u64::MAX)?,
-    );
-    Ok(Json(rows::topic(&caller.admin().set_retention(topic, retention).await?)))
+    Ok(Json(rows::topic(&caller.admin().set_retention(topic, body.parse()?).await?)))
+}
+
+async fn quotas(caller: Caller, query: Query) -> Answer {
+    listing(
+        "quotas",
+        &caller.admin().quotas(query.text("prefix").unwrap_or_default()).await?,
+        rows::quota,
+    )
+}
+
+/// A row of the listing can be sent back as it is.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct QuotaBody {
+    prefix: String,
+    max_stored_bytes: Option<u64>,
+    max_topics: Option<u64>,
+    max_subscriptions: Option<u64>,
+    max_message_rate: Option<u64>,
+    max_byte_rate: Option<u64>,
+    #[serde(default)]
+    retention: RetentionBody,
+    #[serde(rename = "used")]
+    _used: Option<serde::de::IgnoredAny>,
+}
+
+async fn set_quota(
+    caller: Caller,
+    JsonBody(body): JsonBody<QuotaBody>,
+) -> Result<StatusCode, Refusal> {
+    let mut quota = Quota::new(body.prefix);
+    (quota.max_bytes, quota.max_topics, quota.max_subscriptions) =
+        (body.max_stored_bytes, body.max_topics, body.max_subscriptions);
+    (quota.max_message_rate, quota.max_byte_rate, quota.retention) =
+        (body.max_message_rate, body.max_byte_rate, body.retention.parse()?);
+    caller.admin().set_quota(quota).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 fn limit<T>(

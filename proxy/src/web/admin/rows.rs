@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 use owlpost::{
     Mode,
     admin::{
-        DeadLetter, HubInfo, ProcedureInfo, QueueInfo, Retention, Seek, SubscriptionInfo,
-        TakeoverInfo, TopicInfo,
+        DeadLetter, HubInfo, ProcedureInfo, QueueInfo, QuotaInfo, Retention, Seek,
+        SubscriptionInfo, TakeoverInfo, TopicInfo,
     },
 };
 use serde_json::{Value, json};
@@ -97,6 +97,26 @@ pub fn seek(info: &SubscriptionInfo, to: Seek) -> Value {
         row["time"] = json!(time(to));
     }
     row
+}
+
+pub fn quota(info: &QuotaInfo) -> Value {
+    let quota = &info.quota;
+    json!({
+        "prefix": quota.prefix,
+        "max_stored_bytes": quota.max_bytes,
+        "max_topics": quota.max_topics,
+        "max_subscriptions": quota.max_subscriptions,
+        "max_message_rate": quota.max_message_rate,
+        "max_byte_rate": quota.max_byte_rate,
+        "retention": retention(&quota.retention),
+        "used": {
+            "stored_bytes": info.bytes,
+            "topics": info.topics,
+            "subscriptions": info.subscriptions,
+            "message_rate": info.message_rate,
+            "byte_rate": info.byte_rate,
+        },
+    })
 }
 
 pub fn takeover(info: &TakeoverInfo) -> Value {

@@ -142,7 +142,7 @@ fn unmask(payload: &mut [u8], mask: [u8; 4]) {
 }
 
 /// Appends a text message, which is `parts` one after the other.
-pub fn push_text(output: &mut Vec<u8>, parts: &[impl AsRef<[u8]>]) {
+pub(super) fn push_text(output: &mut Vec<u8>, parts: &[impl AsRef<[u8]>]) {
     push_header(
         output,
         OpCode::Data(Data::Text),

@@ -48,18 +48,21 @@ impl Shared {
         }
     }
 
-    /// Makes `version` give an epoch above `used`.
-    pub(super) async fn lift_epochs(&self, used: u64, version: Version) -> Result<(), StoreError> {
+    /// Makes `version`, or else every later one, give an epoch above `used`. Says whether that has changed anything.
+    pub(super) async fn lift_epochs(
+        &self,
+        used: u64,
+        version: Option<Version>,
+    ) -> Result<bool, StoreError> {
         let (identity, expected) = self.identity().await?;
-        let lifted =
-            Identity { epochs: identity.epochs.lifted_over(used, version), ..identity.clone() };
+        let lifted = Identity {
+            epochs: identity.epochs.lifted_over(used, version.unwrap_or(expected)),
+            ..identity.clone()
+        };
         if lifted != identity {
             self.metadata.put(KEY, lifted.to_stored(), Some(expected)).await?;
-            tracing::warn!(
-                "ZooKeeper's transaction ids have started again, so the epochs have been lifted"
-            );
         }
-        Ok(())
+        Ok(lifted != identity)
     }
 
     pub(super) async fn upgrade(&self) -> Result<(), StoreError> {

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use chain::Chain;
 use log::ClusterLog;
 use manifest::{MANIFEST_PREFIX, Manifest, manifest_key};
-use owlpost_ledger::Client;
+use owlpost_ledger::{BookieState, Client};
 use owlpost_protocol::Topic;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -33,6 +33,7 @@ struct Shared {
     room: Arc<Semaphore>,
     /// The cluster's id, as last read.
     id: Mutex<Option<String>>,
+    syncs: owlpost_server::Timer,
 }
 
 impl Shared {
@@ -50,7 +51,14 @@ impl ClusterLogs {
         config: ClusterConfig,
     ) -> Self {
         let room = Arc::new(Semaphore::new(config.queue_bytes.min(Semaphore::MAX_PERMITS)));
-        Self(Arc::new(Shared { ledgers, metadata, config, room, id: Mutex::default() }))
+        Self(Arc::new(Shared {
+            ledgers,
+            metadata,
+            config,
+            room,
+            id: Mutex::default(),
+            syncs: crate::store::sync_timer(),
+        }))
     }
 }
 
@@ -112,7 +120,20 @@ impl LogStore for ClusterLogs {
 
     async fn lift_epochs(&self, topic: &Topic, version: Version) -> Result<(), StoreError> {
         let manifest = record::get::<Manifest>(&*self.0.metadata, &manifest_key(topic)).await?;
-        self.0.lift_epochs(manifest.map_or(0, |(manifest, _)| manifest.epoch), version).await
+        if self
+            .0
+            .lift_epochs(manifest.map_or(0, |(manifest, _)| manifest.epoch), Some(version))
+            .await?
+        {
+            tracing::warn!(
+                "ZooKeeper's transaction ids have started again, so the epochs have been lifted"
+            );
+        }
+        Ok(())
+    }
+
+    async fn lift_epochs_over(&self, used: u64) -> Result<(), StoreError> {
+        self.0.lift_epochs(used, None).await.map(drop)
     }
 
     fn is_short_of_space(&self) -> bool {
@@ -158,6 +179,27 @@ impl LogStore for ClusterLogs {
             }
         };
         Chain::claim(self.0.clone(), topic, edit).await?.delete().await
+    }
+
+    fn report(&self, samples: &mut owlpost_server::Samples) {
+        let known = self.0.ledgers().map(|client| client.bookies()).unwrap_or_default();
+        for state in BookieState::ALL {
+            let count = known.iter().filter(|(_, other)| *other == state).count();
+            samples.raise(
+                "bookies",
+                "The cluster's bookies, as this hub sees them.",
+                &[("state", state.name())],
+                count as f64,
+            );
+        }
+        let queued = self.0.config.queue_bytes.saturating_sub(self.0.room.available_permits());
+        samples.add(
+            "unconfirmed_bytes",
+            "Entries that wait for their ack quorum.",
+            &[],
+            queued as f64,
+        );
+        samples.show(&self.0.syncs);
     }
 
     async fn reclaim(&self) -> Result<(), StoreError> {

@@ -52,6 +52,8 @@ async fn begin(log: &Parts, tail: Tail, prepared: Option<Writer>) -> Result<Writ
 async fn fill(log: &Parts, writer: &Writer) -> Result<Ending, StoreError> {
     let (Parts { queue, chain, closing }, first) = (log, log.queue.durable_end());
     let (config, is_large, is_started) = (&chain.store.config, Notify::new(), Notify::new());
+    // One entry at a time is timed, which is enough for a histogram.
+    let timed = parking_lot::Mutex::new(None);
     let feed = async {
         let (mut position, mut bytes) = (first, 0);
         loop {
@@ -60,6 +62,7 @@ async fn fill(log: &Parts, writer: &Writer) -> Result<Ending, StoreError> {
                 return Ending::Due(None);
             }
             (position, bytes) = (position + 1, bytes + entry.len() as u64);
+            timed.lock().get_or_insert_with(|| (position, chain.store.syncs.start()));
             if let Err(error) = writer.enqueue(entry).await {
                 return Ending::Failed(error);
             }
@@ -77,6 +80,7 @@ async fn fill(log: &Parts, writer: &Writer) -> Result<Ending, StoreError> {
                 Ok(confirmed) => end = confirmed,
                 Err(error) => return Ok(Ending::Failed(error)),
             }
+            timed.lock().take_if(|(after, _)| *after <= first + end.0);
             queue.confirm(first + end.0)?;
         }
     };

@@ -17,6 +17,7 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::join_all;
+use owlpost_server::{Samples, Timer};
 use paths::Paths;
 use session::Session;
 use watch::ZooKeeperWatch;
@@ -24,9 +25,6 @@ use zookeeper_client as zk;
 
 use super::{ClusterConfig, Connection, no_zookeeper};
 use crate::store::{Level, Metadata, StoreError, Version, Versioned, Watch};
-
-const PERSISTENT: zk::CreateOptions<'_> =
-    zk::CreateMode::Persistent.with_acls(zk::Acls::anyone_all());
 
 /// The first release knows nothing of levels. But it reads every node among the members before it
 /// takes a topic or the lease, and gives up on one whose first byte is not 1. This node is such a one.
@@ -36,12 +34,24 @@ pub(super) struct ZooKeeperMetadata {
     session: Session,
     paths: Paths,
     guards: AtomicU64,
+    reads: Timer,
+    persistent: zk::CreateOptions<'static>,
 }
 
 impl ZooKeeperMetadata {
     pub(super) fn open(config: &ClusterConfig) -> Self {
         let paths = Paths::new(&config.root);
-        Self { session: Session::open(config, paths.members()), paths, guards: AtomicU64::new(0) }
+        let reads = Timer::new(
+            "zookeeper_read_duration_seconds",
+            "How long a read takes, which goes by ZooKeeper's leader.",
+        );
+        Self {
+            session: Session::open(config, paths.members()),
+            paths,
+            guards: AtomicU64::new(0),
+            reads,
+            persistent: zk::CreateMode::Persistent.with_acls(config.ledgers.zookeeper_acls()),
+        }
     }
 
     pub(super) fn connection(&self) -> Connection<zk::Client> {
@@ -58,13 +68,15 @@ impl ZooKeeperMetadata {
         let guard = format!("{node}/{}-{}", client.session_id(), self.guards.fetch_add(1, Relaxed));
         let attempt = async || {
             let mut writes = client.new_multi_writer();
-            writes.add_create(&node, &[], &PERSISTENT)?;
-            writes.add_create(&guard, &[], &PERSISTENT)?;
+            writes.add_create(&node, &[], &self.persistent)?;
+            writes.add_create(&guard, &[], &self.persistent)?;
             // Older servers report no transaction id for a create among several writes.
             set_and_commit(writes, &node, value, 0).await
         };
         match attempt().await {
-            Err(zk::Error::NoNode) => client.mkdir(&self.paths.folder(key), &PERSISTENT).await?,
+            Err(zk::Error::NoNode) => {
+                client.mkdir(&self.paths.folder(key), &self.persistent).await?
+            }
             created => return created,
         }
         attempt().await
@@ -79,6 +91,7 @@ impl Metadata for ZooKeeperMetadata {
 
     async fn get(&self, key: &str) -> Result<Option<Versioned>, StoreError> {
         let (client, node) = (self.session.client()?, self.paths.node(key));
+        let _timing = self.reads.start();
         // The sync keeps a server that lags from answering with the past.
         let (synced, read) = (client.sync(&node), client.get_data(&node));
         match synced.await.and(read.await) {
@@ -149,14 +162,14 @@ impl Metadata for ZooKeeperMetadata {
                     (Some(value), Some(_)) => writes.add_set_data(node, value, None)?,
                     (Some(value), None) => {
                         folders.insert(self.paths.folder(key));
-                        writes.add_create(node, value, &PERSISTENT)?;
+                        writes.add_create(node, value, &self.persistent)?;
                     }
                     (None, Some(_)) => writes.add_delete(node, None)?,
                     (None, None) => {}
                 }
             }
             for folder in folders {
-                client.mkdir(&folder, &PERSISTENT).await?;
+                client.mkdir(&folder, &self.persistent).await?;
             }
             Ok(writes.commit().await.map(drop)?)
         };
@@ -164,7 +177,9 @@ impl Metadata for ZooKeeperMetadata {
     }
 
     async fn watch(&self, prefix: &str) -> Result<Box<dyn Watch>, StoreError> {
-        let watch = ZooKeeperWatch::start(&self.session.client()?, &self.paths, prefix).await;
+        let watch =
+            ZooKeeperWatch::start(&self.session.client()?, &self.paths, &self.persistent, prefix)
+                .await;
         Ok(Box::new(watch.map_err(no_zookeeper)?))
     }
 
@@ -187,12 +202,22 @@ impl Metadata for ZooKeeperMetadata {
             (self.session.client()?, format!("{}/{LEVEL_NODE}", self.paths.members()));
         let changed = match level {
             Level::FIRST => client.delete(&node, None).await,
-            Level(number) => client.create(&node, &[number], &PERSISTENT).await.map(drop),
+            Level(number) => client.create(&node, &[number], &self.persistent).await.map(drop),
         };
         match changed {
             Ok(()) | Err(zk::Error::NoNode | zk::Error::NodeExists) => Ok(()),
             Err(error) => Err(no_zookeeper(error)),
         }
+    }
+
+    fn report(&self, samples: &mut Samples) {
+        samples.raise(
+            "zookeeper_connected",
+            "Whether the hub's session is connected.",
+            &[],
+            self.check().is_ok().into(),
+        );
+        samples.show(&self.reads);
     }
 
     async fn leave(&self) {

@@ -7,18 +7,16 @@ use tokio::sync::{Mutex, watch};
 use tokio_util::task::AbortOnDropHandle;
 use zookeeper_client as zk;
 
-use super::PERSISTENT;
 use crate::store::{
     StoreError,
     cluster::{ClusterConfig, Connection, RECONNECT_PAUSE, no_zookeeper, not_yet_connected},
 };
 
-const EPHEMERAL: zk::CreateOptions<'_> =
-    zk::CreateMode::Ephemeral.with_acls(zk::Acls::anyone_all());
-
 struct Keeper {
     hosts: String,
     timeout: Duration,
+    /// For their login and TLS.
+    settings: owlpost_ledger::Config,
     members: String,
     /// Held while it is written, so that a new session cannot miss a change.
     announcement: Mutex<Option<Bytes>>,
@@ -35,6 +33,7 @@ impl Session {
         let keeper = Arc::new(Keeper {
             hosts: config.zookeeper.clone(),
             timeout: config.liveness_timeout,
+            settings: config.ledgers.clone(),
             members,
             announcement: Mutex::default(),
             client: watch::Sender::new(Err(not_yet_connected())),
@@ -69,9 +68,12 @@ impl Keeper {
             let details = format!("{:?}: {error}", self.hosts);
             self.client.send_modify(|client| {
                 *client = Err(match error {
-                    zk::Error::BadArguments(_) | zk::Error::NoAuth => StoreError::Misconfigured(
-                        format!("cannot keep {:?} in ZooKeeper at {details}", self.members),
-                    ),
+                    zk::Error::BadArguments(_) | zk::Error::NoAuth | zk::Error::AuthFailed => {
+                        StoreError::Misconfigured(format!(
+                            "cannot keep {:?} in ZooKeeper at {details}",
+                            self.members
+                        ))
+                    }
                     _ => no_zookeeper(details),
                 })
             });
@@ -80,13 +82,23 @@ impl Keeper {
     }
 
     async fn hold_session(&self) -> Result<Infallible, zk::Error> {
-        let connector = zk::Client::connector().with_session_timeout(self.timeout);
-        let client = connector.with_fail_eagerly().connect(&self.hosts).await?;
+        let (client, acls) = (
+            self.settings.connect_to_zookeeper(&self.hosts, self.timeout).await?,
+            self.settings.zookeeper_acls(),
+        );
         let (asked, granted) = (self.timeout, client.session_timeout());
         if granted.as_millis() != asked.as_millis() {
             tracing::warn!(?asked, ?granted, "ZooKeeper has set another liveness timeout");
         }
-        client.mkdir(&self.members, &PERSISTENT).await?;
+        client.mkdir(&self.members, &zk::CreateMode::Persistent.with_acls(acls)).await?;
+        // Without access this fails, and says so sooner than any request would.
+        let (stored, _) = client.get_acl(&self.members).await?;
+        if *stored == *zk::Acls::anyone_all() && *stored != *acls {
+            tracing::warn!(
+                node = self.members,
+                "the nodes from before the login are open to all; close them with ZooKeeper's `setAcl -R`"
+            );
+        }
         {
             // Announced before it is used, or the others would take the hub's new topics from it.
             let announcement = self.announcement.lock().await;
@@ -108,9 +120,14 @@ impl Keeper {
             None => client.delete(&path, None).await,
         };
         match (changed, value) {
-            (Err(zk::Error::NoNode), Some(value)) => {
-                client.create(&path, value, &EPHEMERAL).await.map(drop)
-            }
+            (Err(zk::Error::NoNode), Some(value)) => client
+                .create(
+                    &path,
+                    value,
+                    &zk::CreateMode::Ephemeral.with_acls(self.settings.zookeeper_acls()),
+                )
+                .await
+                .map(drop),
             (Err(zk::Error::NoNode), None) => Ok(()),
             (changed, _) => changed,
         }

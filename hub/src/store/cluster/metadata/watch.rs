@@ -6,10 +6,7 @@ use async_trait::async_trait;
 use tokio_util::task::AbortOnDropHandle;
 use zookeeper_client::{self as zk, EventType};
 
-use super::{
-    PERSISTENT,
-    paths::{self, Paths},
-};
+use super::paths::{self, Paths};
 use crate::store::{Watch, notices::Notices};
 
 pub(super) struct ZooKeeperWatch {
@@ -22,10 +19,11 @@ impl ZooKeeperWatch {
     pub(super) async fn start(
         client: &zk::Client,
         paths: &Paths,
+        persistent: &zk::CreateOptions<'_>,
         prefix: &str,
     ) -> Result<Self, zk::Error> {
         let (folder, prefix) = (paths.folder(prefix), prefix.to_owned());
-        client.mkdir(&folder, &PERSISTENT).await?;
+        client.mkdir(&folder, persistent).await?;
         let mut keys = client.watch(&folder, zk::AddWatchMode::PersistentRecursive).await?;
         let mut members =
             client.watch(&paths.members(), zk::AddWatchMode::PersistentRecursive).await?;

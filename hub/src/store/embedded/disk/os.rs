@@ -32,6 +32,7 @@ fn start_writeback(file: &File, offset: u64, length: u64) {
 #[derive(Debug)]
 pub struct OsDisk {
     directory: PathBuf,
+    is_read_only: bool,
 }
 
 impl OsDisk {
@@ -43,12 +44,18 @@ impl OsDisk {
         for parent in missing.into_iter().filter_map(Path::parent) {
             File::open(parent)?.sync_all()?;
         }
-        Ok(Self { directory })
+        Ok(Self { directory, is_read_only: false })
     }
 
-    fn options() -> fs::OpenOptions {
+    /// Opens the files of `directory` only for reading, and takes its lock only if that exists.
+    #[doc(hidden)]
+    pub fn read_only(directory: impl AsRef<Path>) -> io::Result<Self> {
+        Ok(Self { directory: fs::canonicalize(directory)?, is_read_only: true })
+    }
+
+    fn options(&self) -> fs::OpenOptions {
         let mut options = File::options();
-        options.read(true).write(true);
+        options.read(true).write(!self.is_read_only);
         options
     }
 }
@@ -59,8 +66,11 @@ impl Disk for OsDisk {
     }
 
     fn lock(&self) -> io::Result<Box<dyn Any + Send + Sync>> {
-        let file =
-            Self::options().create(true).truncate(false).open(self.directory.join("lock"))?;
+        let path = self.directory.join("lock");
+        if self.is_read_only && !path.exists() {
+            return Ok(Box::new(()));
+        }
+        let file = self.options().create(!self.is_read_only).truncate(false).open(path)?;
         file.try_lock()?;
         Ok(Box::new(file))
     }
@@ -71,11 +81,11 @@ impl Disk for OsDisk {
     }
 
     fn create(&self, name: &str) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(Arc::new(Self::options().create(true).truncate(true).open(self.directory.join(name))?))
+        Ok(Arc::new(self.options().create(true).truncate(true).open(self.directory.join(name))?))
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(Arc::new(Self::options().open(self.directory.join(name))?))
+        Ok(Arc::new(self.options().open(self.directory.join(name))?))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {

@@ -99,8 +99,12 @@ pub(super) fn commit_header(salt: u64, offset: u64, length: u32) -> [u8; COMMIT_
 
 /// The length of the commit that `bytes` is the header of, if it is one.
 pub(super) fn decode_commit_header(salt: u64, offset: u64, bytes: &[u8]) -> Option<u32> {
-    let length = bytes.strip_prefix(COMMIT_MAGIC)?.get_u32_le();
-    (bytes == commit_header(salt, offset, length)).then_some(length)
+    commit_length(bytes).filter(|length| bytes == commit_header(salt, offset, *length))
+}
+
+/// The same, going by its first bytes alone.
+pub(super) fn commit_length(bytes: &[u8]) -> Option<u32> {
+    Some(bytes.strip_prefix(COMMIT_MAGIC)?.get_u32_le())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,15 +129,20 @@ impl EntryHeader {
 
     /// Checks the entry that `bytes` starts with, and returns it with its whole length.
     pub(super) fn decode(bytes: &[u8]) -> Option<(Self, usize)> {
-        let mut fields = bytes.get(..ENTRY_HEADER_BYTES)?;
-        let (checksum, length) =
-            (fields.get_u32_le(), ENTRY_HEADER_BYTES + fields.get_u32_le() as usize);
+        let (header, length) = Self::decode_unchecked(bytes)?;
+        (crc32c(bytes.get(4..length)?) == (&bytes[..4]).get_u32_le()).then_some((header, length))
+    }
+
+    /// What the header says, whether or not the entry is whole.
+    pub(super) fn decode_unchecked(bytes: &[u8]) -> Option<(Self, usize)> {
+        let mut fields = bytes.get(4..ENTRY_HEADER_BYTES)?;
+        let length = ENTRY_HEADER_BYTES + fields.get_u32_le() as usize;
         let header = Self {
             log: fields.get_u64_le(),
             position: fields.get_u64_le(),
             watermark: fields.get_u64_le(),
         };
-        (crc32c(bytes.get(4..length)?) == checksum).then_some((header, length))
+        Some((header, length))
     }
 }
 

@@ -9,6 +9,7 @@ mod format;
 mod read;
 mod reclaim;
 mod recovery;
+pub(super) mod scan;
 mod space;
 mod writer;
 
@@ -21,6 +22,7 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use format::{COMMIT_HEADER_BYTES, ENTRY_HEADER_BYTES, EntryHeader, SegmentName, Slot, Span};
+use owlpost_server::{Samples, Timer};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -59,6 +61,7 @@ struct Shared {
     disk: Arc<dyn Disk>,
     state: Mutex<State>,
     has_work: Notify,
+    commits: Timer,
     /// The writer has stopped, and has let go of the directory.
     stopped: CancellationToken,
 }
@@ -124,6 +127,29 @@ impl FileJournal {
     /// Whether the disk cannot give all the space that is usually allocated ahead.
     pub(super) fn is_short_of_space(&self) -> bool {
         self.0.state.lock().is_short_of_space
+    }
+
+    pub(super) fn report(&self, samples: &mut Samples) {
+        let used = {
+            let state = self.0.state.lock();
+            state.sealed.values().sum::<u64>() + state.active_bytes
+        };
+        samples.raise("disk_used_bytes", "The size of the journal.", &[], used as f64);
+        if let Some(available) = self.0.disk.available() {
+            samples.raise(
+                "disk_available_bytes",
+                "The free space of the data directory's file system.",
+                &[],
+                available as f64,
+            );
+        }
+        samples.raise(
+            "disk_full",
+            "Whether publishes are refused for lack of space.",
+            &[],
+            self.is_full().into(),
+        );
+        samples.show(&self.0.commits);
     }
 
     /// Seals the active segment, if there is room for the next.

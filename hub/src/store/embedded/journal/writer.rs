@@ -135,7 +135,13 @@ impl Writer {
         });
         let (has_work, stopped) = (Notify::new(), CancellationToken::new());
         let mut writer = Self {
-            shared: Arc::new(Shared { disk, state, has_work, stopped }),
+            shared: Arc::new(Shared {
+                disk,
+                state,
+                has_work,
+                commits: crate::store::sync_timer(),
+                stopped,
+            }),
             roll_at: config.segment_bytes,
             config,
             active,
@@ -206,7 +212,9 @@ impl Writer {
 
     fn write_gathered(&mut self) -> io::Result<()> {
         let start = self.active.offset;
+        let timing = self.shared.commits.start();
         self.active.write_commit(&mut self.commit.bytes)?;
+        drop(timing);
         let is_small = self.commit.bytes.len() < BLOCK_BYTES;
         self.small_commits = if is_small { self.small_commits.saturating_add(1) } else { 0 };
         self.active.entries += self.commit.slots.len() as u64;

@@ -36,6 +36,7 @@ impl Serving {
                 timers: &mut self.timers,
                 effects: &mut effects,
                 config: &self.environment.config,
+                share: &self.share,
                 last_id: self.fan_out.last_id(),
                 now,
                 time_of_day: self.environment.clock.time_of_day_micros(),
@@ -47,6 +48,7 @@ impl Serving {
             &mut self.counted_queues,
             (queues.dead, queues.bytes + self.totals.queue_bytes),
         );
+        self.count_usage();
         if self.recorder.has_unlogged() {
             self.timers.flush_by(now + to_micros(FLUSH_DELAY));
         }

@@ -17,10 +17,12 @@ use owlpost_protocol::{
 use owlpost_server::{Call, Channel, Responder};
 
 use super::{
+    backup::{Importing, Parts},
     environment::Environment,
     pending::{Pending, PendingQueue},
 };
 use crate::{
+    quota::Share,
     store::{Epochs, StoreError, Urgency},
     topic::{
         attachment::{AttachmentId, DeliveryPlan},
@@ -31,6 +33,7 @@ use crate::{
         selection::Selection,
         state::{Change, ChangeLog, Retained, TopicState},
         subscription::{Attaching, Grant, Live, Totals},
+        summary::usage_of,
         timers::Timers,
     },
 };
@@ -43,6 +46,9 @@ const FLUSH_DELAY: Duration = Duration::from_millis(250);
 #[derive(Debug)]
 pub(super) enum Work {
     Admin(TopicRequest, Responder),
+    Import(Parts),
+    /// A request of an import that has finished.
+    Imported(Responder),
     Retention,
     Index,
     /// Count the backlogs that are estimates.
@@ -79,6 +85,10 @@ pub(super) struct Serving {
     pub(super) running_work: usize,
     pub(super) usage: Usage,
     pub(super) traffic: super::traffic::Traffic,
+    pub(super) share: Share,
+    pub(super) importing: Option<Box<Importing>>,
+    /// Until this time, an export may need all of the log.
+    pub(super) trims_from: u64,
     pub(super) is_indexing: bool,
     pub(super) is_counting: bool,
     /// The subscriptions whose backlogs are to be counted.
@@ -128,6 +138,7 @@ impl Serving {
         epoch: u64,
         epochs: Epochs,
         mut recorder: Recorder<Live>,
+        share: Share,
         environment: Arc<Environment>,
     ) -> Result<Self, StoreError> {
         let pending = PendingQueue::new(recorder.end());
@@ -155,6 +166,9 @@ impl Serving {
             running_work: 0,
             usage: Usage::Unused,
             traffic: Default::default(),
+            share,
+            importing: None,
+            trims_from: 0,
             is_indexing: false,
             is_counting: false,
             uncounted: BTreeSet::new(),
@@ -181,6 +195,7 @@ impl Serving {
 
     pub(super) fn check_open(&self) -> Result<(), Error> {
         let state = match (self.state().retention().is_deleted, self.is_closed) {
+            _ if self.importing.is_some() => "being restored",
             (true, _) => "being deleted",
             (_, true) => "moving",
             _ => return Ok(()),
@@ -194,7 +209,19 @@ impl Serving {
         self.note_growth();
     }
 
+    /// Brings its share of the quotas up to date.
+    pub(super) fn count_usage(&mut self) {
+        self.environment.quotas.update(&mut self.share, &self.name);
+        // Whoever has the topic next counts it, loaded or not.
+        self.share.set(if self.is_closed {
+            Default::default()
+        } else {
+            usage_of(self.recorder.state())
+        });
+    }
+
     fn note_growth(&mut self) {
+        self.count_usage();
         self.environment
             .count_retained(&mut self.counted_retained, self.recorder.state().retained());
         if !self.is_indexing && self.next_to_index().is_some() {
@@ -212,6 +239,14 @@ impl Serving {
     /// Whether a presence is waiting out its grace. Unloading the topic would start that again.
     pub(super) fn awaits_departures(&self) -> bool {
         self.totals.presence_timers > 0
+    }
+
+    /// Whether nobody is attached or expected back, and no work is under way but the caller's `own_work`.
+    pub(super) fn is_quiet(&self, own_work: usize) -> bool {
+        self.fan_out.count() == 0
+            && !self.awaits_departures()
+            && self.running_work == own_work
+            && self.work.is_empty()
     }
 
     pub(super) fn find_values(&mut self, search: &Search) {

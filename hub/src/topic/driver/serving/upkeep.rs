@@ -63,7 +63,7 @@ impl Serving {
 
     pub(in crate::topic::driver) fn limits(&mut self) -> Limits {
         let floor = self.subscriptions(|all| all.floor());
-        Limits::of(self.state(), &self.environment.config.retention, floor)
+        Limits::of(self.state(), &self.share.retention(&self.environment.config.retention), floor)
     }
 
     /// When there will be messages to drop, or entries to trim from a log that starts at `log_start`.
@@ -81,6 +81,11 @@ impl Serving {
             .flatten()
             .min();
         let backlog = self.subscriptions(|all| all.backlog());
-        Summary::of(self.state(), &self.environment.config.retention, backlog, due)
+        Summary::of(
+            self.state(),
+            &self.share.retention(&self.environment.config.retention),
+            backlog,
+            due,
+        )
     }
 }

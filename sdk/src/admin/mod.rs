@@ -11,12 +11,16 @@
 //! # Ok(()) }
 //! ```
 
+mod backup;
+
 use std::{cmp::Reverse, time::Duration};
+
+pub use backup::Transfer;
 
 use futures_util::future::join_all;
 pub use owlpost_protocol::admin::{
-    Bypass, DeadLetter, HubInfo, Page, ProcedureInfo, ProcedureStatus, QueueInfo, Retention, Seek,
-    SubscriptionInfo, TakeoverInfo, Task, TopicInfo,
+    Bypass, DeadLetter, HubInfo, Page, ProcedureInfo, ProcedureStatus, QueueInfo, Quota, QuotaInfo,
+    Retention, Seek, SubscriptionInfo, TakeoverInfo, Task, TopicInfo,
 };
 use owlpost_protocol::{
     Operation,
@@ -34,7 +38,7 @@ const LONGEST_POLL: Duration = Duration::from_millis(250);
 const HUB_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A client's admin calls. A topic, subscription, hub or procedure that does not exist gives
-/// [`ErrorKind::NotFound`], and no call creates one.
+/// [`ErrorKind::NotFound`], and only a restore creates one.
 #[derive(Clone, Debug)]
 pub struct Admin(pub(crate) Client);
 
@@ -155,6 +159,17 @@ impl Admin {
         retention: Retention,
     ) -> Result<TopicInfo, Error> {
         only(self.ask_owner(topic.as_ref(), TopicRequest::SetRetention(retention)).await?.topics)
+    }
+
+    /// The quotas whose prefixes start with `prefix`, in order, with their use over all hubs.
+    pub async fn quotas(&self, prefix: impl Into<String>) -> Result<Vec<QuotaInfo>, Error> {
+        Ok(self.call(AdminRequest::Quotas(prefix.into())).await?.quotas)
+    }
+
+    /// Replaces the quota of its prefix, or removes that if it [is empty](Quota::is_empty). What is over a new limit
+    /// stays, and cannot grow.
+    pub async fn set_quota(&self, quota: Quota) -> Result<(), Error> {
+        self.call(AdminRequest::SetQuota(quota)).await.map(drop)
     }
 
     /// Submits a task, and waits until it has succeeded. Dropping the future does not stop the task.

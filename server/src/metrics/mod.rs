@@ -1,4 +1,6 @@
-//! Prometheus metrics. Every label has a fixed set of values: no client's text becomes one.
+//! Prometheus metrics. No client's text becomes a label, unless an operator has selected it.
+
+mod samples;
 
 use std::{
     fmt,
@@ -14,10 +16,61 @@ use prometheus::{
     TextEncoder, core::Collector,
 };
 
+pub use samples::{Samples, Timer};
+
 const LATENCY_BUCKETS: [f64; 16] = [
     0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5,
     5.0, 10.0,
 ];
+
+const OPERATIONS: [&str; 8] =
+    ["publish", "attach", "read", "ack", "settle", "unsubscribe", "admin", "ping"];
+
+/// The kinds of error that a server refuses a request with.
+const REFUSALS: [ErrorKind; 22] = {
+    use ErrorKind::*;
+    [
+        Invalid,
+        TooLarge,
+        Unsupported,
+        Unauthenticated,
+        Forbidden,
+        AlreadyExists,
+        NotFound,
+        Busy,
+        Killed,
+        Deleted,
+        Superseded,
+        OutOfOrder,
+        UnknownProducer,
+        KeyReused,
+        Overloaded,
+        LimitReached,
+        StorageFull,
+        Damaged,
+        Unavailable,
+        TimedOut,
+        Conflict,
+        QuotaExceeded,
+    ]
+};
+
+const END_REASONS: [Option<EndReason>; 11] = {
+    use EndReason::*;
+    [
+        None,
+        Some(Disconnected),
+        Some(Killed),
+        Some(Deleted),
+        Some(Moved),
+        Some(ShuttingDown),
+        Some(Suspended),
+        Some(Repositioned),
+        Some(Expired),
+        Some(Damaged),
+        Some(Replaced),
+    ]
+};
 
 /// Dropped connections come in floods. One warning this often says enough, and the rest are counted.
 const WARNING_INTERVAL: Duration = Duration::from_secs(1);
@@ -48,7 +101,22 @@ pub enum Dropped {
     Protocol,
 }
 
-type Survey = Box<dyn Fn() + Send>;
+impl Dropped {
+    const ALL: [Self; 5] =
+        [Self::Limit, Self::Handshake, Self::Stalled, Self::Buffers, Self::Protocol];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Limit => "limit",
+            Self::Handshake => "handshake",
+            Self::Stalled => "stalled",
+            Self::Buffers => "buffers",
+            Self::Protocol => "protocol",
+        }
+    }
+}
+
+type Source = Box<dyn Fn(&mut Samples) + Send>;
 
 /// A process's metrics. Clones share them.
 #[derive(Clone, Default)]
@@ -68,16 +136,12 @@ struct Families {
     connections: IntGaugeVec,
     attachments: IntGaugeVec,
     buffered_bytes: IntGaugeVec,
-    topics: IntGaugeVec,
-    shards: IntGaugeVec,
-    backlog: IntGaugeVec,
-    largest_backlog: IntGaugeVec,
     retained: IntGaugeVec,
     retained_bytes: IntGaugeVec,
     departures: IntCounterVec,
     leases: IntCounterVec,
     dead_letters: IntGaugeVec,
-    surveys: Mutex<Vec<Survey>>,
+    sources: Mutex<Vec<Source>>,
 }
 
 fn register<C: Collector + Clone + 'static>(registry: &Registry, made: prometheus::Result<C>) -> C {
@@ -88,6 +152,9 @@ fn register<C: Collector + Clone + 'static>(registry: &Registry, made: prometheu
 impl Default for Families {
     fn default() -> Self {
         let registry = Registry::new();
+        #[cfg(target_os = "linux")]
+        let _ = registry
+            .register(Box::new(prometheus::process_collector::ProcessCollector::for_self()));
         let options = |name: &str, help: &str| Opts::new(name, help).namespace("owlpost");
         let counter = |name, help, label: &[&str]| {
             register(
@@ -121,16 +188,12 @@ impl Default for Families {
             connections: gauge("connections", "Open connections."),
             attachments: gauge("attachments", "Attached subscriptions and readers."),
             buffered_bytes: gauge("buffered_bytes", "Memory held for slow clients."),
-            topics: gauge("topics", "Loaded topics."),
-            shards: gauge("shards", "Shards that the hub owns."),
-            backlog: gauge("backlog_messages", "Unacknowledged messages, over all subscriptions."),
-            largest_backlog: gauge("largest_backlog_messages", "The largest backlog among them."),
             retained: gauge("retained_messages", "Current values of loaded topics."),
             retained_bytes: gauge("retained_bytes", "The memory that those count for."),
             departures: counter("departures_total", "Holders whose presence has ended.", &[]),
             leases: counter("ended_leases_total", "Leases that have ended.", &["outcome"]),
             dead_letters: gauge("dead_letters", "Dead letters of loaded topics."),
-            surveys: Mutex::default(),
+            sources: Mutex::default(),
             registry,
         }
     }
@@ -139,18 +202,16 @@ impl Default for Families {
 impl Metrics {
     /// The metrics in Prometheus's text format.
     pub fn render(&self) -> String {
-        let surveys = self.0.surveys.lock();
-        [&self.0.topics, &self.0.shards, &self.0.backlog, &self.0.largest_backlog]
-            .into_iter()
-            .for_each(IntGaugeVec::reset);
-        surveys.iter().for_each(|survey| survey());
-        TextEncoder::new().encode_to_string(&self.0.registry.gather()).unwrap_or_default()
+        let mut samples = Samples::default();
+        self.0.sources.lock().iter().for_each(|source| source(&mut samples));
+        let families = [self.0.registry.gather(), samples.registry.gather()].concat();
+        TextEncoder::new().encode_to_string(&families).unwrap_or_default()
     }
 
-    /// Runs `survey` before each rendering, for figures that are not kept up to date.
+    /// Asks `source` for its figures at each rendering.
     #[doc(hidden)]
-    pub fn before_render(&self, survey: impl Fn() + Send + 'static) {
-        self.0.surveys.lock().push(Box::new(survey));
+    pub fn add_source(&self, source: impl Fn(&mut Samples) + Send + 'static) {
+        self.0.sources.lock().push(Box::new(source));
     }
 
     /// The meters of a server of this kind.
@@ -161,7 +222,18 @@ impl Metrics {
         for counter in [&families.redirects, &families.takeovers] {
             counter.with_label_values(&[server]);
         }
-        families.refusals.with_label_values(&[server, ErrorKind::Overloaded.name()]);
+        let start = |counter: &IntCounterVec, values: &[&str]| {
+            values.iter().for_each(|value| drop(counter.with_label_values(&[server, value])))
+        };
+        start(&families.refusals, &REFUSALS.map(ErrorKind::name));
+        start(
+            &families.detachments,
+            &END_REASONS.map(|reason| reason.map_or("closed", EndReason::name)),
+        );
+        start(&families.dropped, &Dropped::ALL.map(Dropped::name));
+        OPERATIONS
+            .iter()
+            .for_each(|operation| drop(families.latency.with_label_values(&[server, operation])));
         Meters(Arc::new(Own {
             server,
             published: families.published.with_label_values(&[server]),
@@ -283,13 +355,7 @@ impl Meters {
 
     /// Counts and logs that the connection of `peer` has been given up.
     pub fn dropped(&self, peer: SocketAddr, reason: Dropped, details: impl fmt::Display) {
-        let reason = match reason {
-            Dropped::Limit => "limit",
-            Dropped::Handshake => "handshake",
-            Dropped::Stalled => "stalled",
-            Dropped::Buffers => "buffers",
-            Dropped::Protocol => "protocol",
-        };
+        let reason = reason.name();
         self.0.families.dropped.with_label_values(&[self.0.server, reason]).inc();
         let mut last_warning = self.0.last_warning.lock();
         if last_warning.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL) {
@@ -298,20 +364,6 @@ impl Meters {
         } else {
             tracing::debug!(%peer, reason, %details, "dropped a connection");
         }
-    }
-
-    /// In a [survey](Metrics::before_render): adds a hub's topics and its subscriptions' backlogs.
-    pub fn report_topics(&self, count: usize, sum: u64, most: u64) {
-        let Own { server, families, .. } = &*self.0;
-        families.topics.with_label_values(&[server]).add(count as i64);
-        families.backlog.with_label_values(&[server]).add(sum as i64);
-        let largest = families.largest_backlog.with_label_values(&[server]);
-        largest.set(largest.get().max(most as i64));
-    }
-
-    /// In a [survey](Metrics::before_render): adds a hub's shards.
-    pub fn report_shards(&self, count: usize) {
-        self.0.families.shards.with_label_values(&[&self.0.server]).add(count as i64);
     }
 }
 

@@ -17,11 +17,13 @@ const PIPE_BYTES: usize = 256 << 10;
 /// The proxy and each hub dial only a few times.
 const BACKLOG: usize = 256;
 
+/// Dials the hubs that listen with it.
 #[derive(Debug, Default)]
-pub(crate) struct InProcess(HashMap<String, mpsc::Sender<DuplexStream>>);
+pub struct InProcess(HashMap<String, mpsc::Sender<DuplexStream>>);
 
 impl InProcess {
-    pub(crate) fn listen(&mut self, address: &str) -> Port {
+    /// A port for the hub at `address`.
+    pub fn listen(&mut self, address: &str) -> Port {
         let (sender, receiver) = mpsc::channel(BACKLOG);
         self.0.insert(address.into(), sender);
         Port::new(Incoming(receiver))
