@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use owlpost::admin::Transfer;
 use tokio::{fs::File, io::AsyncRead};
 
@@ -34,6 +34,9 @@ fn progress() -> impl FnMut(&Transfer) {
 
 fn conclude(verb: &str, transfer: &Transfer) -> Result<()> {
     transfer.failures.iter().for_each(|error| process::tell(format_args!("Left out {error}.")));
+    for prefix in &transfer.kept_quotas {
+        process::tell(format_args!("Kept the quota of {prefix:?}, which is not the backup's."));
+    }
     process::tell(format_args!("Topics {verb}: {}, in {}.", transfer.topics, size(transfer.bytes)));
     ensure!(transfer.failed == 0, "topics left out: {}", transfer.failed);
     Ok(())
@@ -59,8 +62,19 @@ pub(crate) async fn backup(args: BackupArgs) -> Result<()> {
         let draft = tempfile::Builder::new().prefix(".owlpost-backup-").tempfile_in(folder)?;
         let transfer = admin.backup(&prefix, File::from_std(draft.reopen()?), progress()).await?;
         draft.as_file().sync_all()?;
-        draft.persist(&path)?;
+        // The earlier file may have the only whole copy of a topic that is damaged by now.
+        let is_fit = !path.exists() || (transfer.failed == 0 && transfer.topics > 0);
+        let mut target = path.clone();
+        if !is_fit {
+            target.as_mut_os_string().push(".partial");
+        }
+        draft.persist(&target)?;
         std::fs::File::open(folder)?.sync_all()?;
+        if !is_fit {
+            conclude("backed up", &transfer).ok();
+            let flaw = if transfer.failed > 0 { "leaves topics out" } else { "has no topics" };
+            bail!("the earlier backup stays, since this one {flaw}; it is in {}", target.display());
+        }
         anyhow::Ok(transfer)
     };
     let transfer =

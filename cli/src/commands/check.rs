@@ -16,6 +16,7 @@ use crate::{args::CheckArgs, process};
 
 pub(crate) async fn run(args: CheckArgs) -> Result<()> {
     let context = || format!("cannot check {}", args.data_dir.display());
+    ensure!(args.data_dir.is_dir(), "{} is no directory", args.data_dir.display());
     let disk = OsDisk::read_only(&args.data_dir).with_context(context)?;
     let Some(target) = &args.salvage else {
         let report = check(&disk, None).await.with_context(context)?;

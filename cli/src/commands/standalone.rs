@@ -2,10 +2,13 @@
 
 use std::{net::SocketAddr, path::Path, sync::Arc};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use owlpost_hub::{
     Hub,
-    store::embedded::{EmbeddedStore, OsDisk, StoreConfig},
+    store::{
+        StoreError,
+        embedded::{EmbeddedStore, OsDisk, StoreConfig},
+    },
 };
 use owlpost_proxy::{ProxyConfig, in_process::InProcess};
 use owlpost_server::{Ports, ServerConfig};
@@ -35,7 +38,12 @@ pub(crate) async fn run(args: StandaloneArgs) -> Result<()> {
 
 async fn open_store(directory: &Path) -> Result<EmbeddedStore> {
     ensure!(directory.is_dir() || !directory.exists(), "it is not a directory");
-    Ok(EmbeddedStore::open(Arc::new(OsDisk::new(directory)?), StoreConfig::default()).await?)
+    match EmbeddedStore::open(Arc::new(OsDisk::new(directory)?), StoreConfig::default()).await {
+        Err(error @ StoreError::Damaged(_)) => {
+            bail!("{error}; `owlpost check` says what can be salvaged")
+        }
+        opened => Ok(opened?),
+    }
 }
 
 async fn serve(

@@ -86,6 +86,8 @@ async fn attempt(command: &[OsString], job: &Job) -> io::Result<Option<String>> 
         .env("OWLPOST_MESSAGE_SUBJECT", job.subject().unwrap_or_default())
         .env("OWLPOST_MESSAGE_ATTEMPT", job.attempt().to_string())
         .env("OWLPOST_MESSAGE_FENCE", job.fence().to_string())
+        .env_remove("TRACEPARENT")
+        .env_remove("TRACESTATE")
         .envs(job.properties().trace_context().iter().flat_map(|it| {
             [("TRACEPARENT", it.parent()), ("TRACESTATE", it.state().unwrap_or_default())]
         }))

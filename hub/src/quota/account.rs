@@ -59,7 +59,16 @@ impl State {
             (quota.max_subscriptions, more.subscriptions, all.subscriptions, "subscriptions"),
         ] {
             if let Some(limit) = limit.filter(|limit| wanted > 0 && total > *limit) {
-                return Err(self.refusal(limit, unit));
+                let prefix = &quota.prefix;
+                return Err(match total - wanted < limit {
+                    true => Error::new(
+                        ErrorKind::QuotaExceeded,
+                        format!(
+                            "the prefix {prefix:?} has no room for {wanted} more in its quota of {limit} {unit}"
+                        ),
+                    ),
+                    false => self.refusal(limit, unit),
+                });
             }
         }
         Ok(())

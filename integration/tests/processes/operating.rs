@@ -28,6 +28,9 @@ async fn a_backup_goes_through_a_file_a_pipe_and_http_and_needs_its_grants() {
         complaint(run(server, &format!("backup {}", files.path("no/folder")), b"").await)
             .contains("no/folder")
     );
+    let good = std::fs::read(&file).unwrap();
+    let mistyped = complaint(run(server, &format!("backup {file} --prefix shpo/"), b"").await);
+    assert!(mistyped.contains("has no topics") && std::fs::read(&file).unwrap() == good);
     let piped = run(server, "backup - --prefix shop/", b"").await.stdout;
     let fetched = source.web().get("/v1/admin/backup").await.bytes;
 
@@ -36,8 +39,21 @@ async fn a_backup_goes_through_a_file_a_pipe_and_http_and_needs_its_grants() {
         complaint(run(target.server.address(), "restore -", &piped[..piped.len() - 20]).await)
             .contains("cut short, in the record at byte")
     );
+    let cut =
+        target.web().post("/v1/admin/restore", piped[..piped.len() - 20].to_vec()).await.json();
+    assert!(
+        cut["outcome"] == "unknown" && cut["message"].as_str().unwrap().contains("shop/"),
+        "{cut}"
+    );
     succeed(target.server.address(), "restore -", &piped).await;
     level_2::check(&target.client().await).await;
+    admin(target.server.address(), "quota shop/ --topics 7").await;
+    assert!(
+        succeed(target.server.address(), "restore -", &piped)
+            .await
+            .1
+            .starts_with("Kept the quota of \"shop/\"")
+    );
 
     let guarded = Standalone::start(&["--token-keys", &files.write("key", SECRET)]).await;
     let [tenant, operator] = ["shop/*", "*"]
@@ -244,4 +260,27 @@ async fn the_alert_rules_pass_their_tests_and_they_and_the_dashboard_name_real_m
             "{name}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_backup_that_leaves_a_damaged_topic_out_does_not_replace_the_last_good_one() {
+    let (files, mut standalone) = (Files::new(), Standalone::start(&[]).await);
+    for call in ["pub t first", "pub t second", "pub t third", "pub other fine"] {
+        succeed(standalone.server.address(), call, b"").await;
+    }
+    let (backup, file) = (format!("backup {}", files.path("b")), files.path("b"));
+    succeed(standalone.server.address(), &backup, b"").await;
+    let good = std::fs::read(&file).unwrap();
+    assert!(standalone.server.terminate().await.success());
+    standalone.server.start_again().await;
+
+    let segment = std::fs::File::options().write(true).open(standalone.first_segment()).unwrap();
+    let at = std::fs::read(standalone.first_segment())
+        .unwrap()
+        .windows(6)
+        .position(|window| window == b"second");
+    std::os::unix::fs::FileExt::write_all_at(&segment, b"?", at.unwrap() as u64).unwrap();
+    let said = complaint(run(standalone.server.address(), &backup, b"").await);
+    assert!(said.contains("Left out topic \"t\"") && said.contains("b.partial"), "{said}");
+    assert!(std::fs::read(&file).unwrap() == good);
 }

@@ -1,6 +1,6 @@
 //! What can be made out in a data directory that may be damaged: its logs, their names, and its metadata.
 
-use std::{collections::BTreeMap, io};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
@@ -37,7 +37,7 @@ impl Remains {
     pub(crate) fn of(disk: &dyn Disk) -> Result<Self, StoreError> {
         let Scan { mut logs, segment_numbers, mut damage, remarks } = Scan::of(disk)?;
         if segment_numbers.is_empty() {
-            return Err(io::Error::new(io::ErrorKind::NotFound, "it has no segment files").into());
+            return Err(StoreError::Misconfigured("the directory has no segment files".into()));
         }
         let (catalog, lost) = read_catalog(disk, &logs.remove(&CATALOG).unwrap_or_default())?;
         if lost > 0 {

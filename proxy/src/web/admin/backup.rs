@@ -10,7 +10,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
-use owlpost::{Error, ErrorKind};
+use owlpost::{Error, ErrorKind, Outcome};
 use owlpost_server::http::Refusal;
 use serde_json::json;
 use tokio::sync::SemaphorePermit;
@@ -51,6 +51,11 @@ pub(super) async fn backup(caller: Caller, query: Query) -> Result<Response, Ref
     Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(body)).into_response())
 }
 
+/// The topics before the one at which a restore has stopped are stored.
+fn stopped(error: Error) -> Error {
+    Error::new(error.kind(), error.to_string()).with_outcome(Outcome::Unknown)
+}
+
 pub(super) async fn restore(caller: Caller, request: Request) -> Answer {
     let (patience, admin) = (caller.gateway.config.server.stall_timeout, caller.admin());
     admin.quotas("").await?;
@@ -62,10 +67,11 @@ pub(super) async fn restore(caller: Caller, request: Request) -> Answer {
             io::Result::Ok(chunk.map(|chunk| (chunk, chunks)))
         });
     let _turn = turn()?;
-    let transfer = admin.restore(StreamReader::new(Box::pin(chunks)), |_| {}).await?;
+    let transfer =
+        admin.restore(StreamReader::new(Box::pin(chunks)), |_| {}).await.map_err(stopped)?;
     let failure = |error: &Error| json!({ "topic": error.topic().map(|topic| topic.as_str()), "error": error.kind().name(), "message": error.message() });
     let failures: Vec<_> = transfer.failures.iter().map(failure).collect();
     Ok(Json(
-        json!({ "topics": transfer.topics, "bytes": transfer.bytes, "failed": transfer.failed, "failures": failures }),
+        json!({ "topics": transfer.topics, "bytes": transfer.bytes, "failed": transfer.failed, "failures": failures, "kept_quotas": transfer.kept_quotas }),
     ))
 }

@@ -30,6 +30,8 @@ pub struct Transfer {
     pub failed: u64,
     /// Why, for the first 1,000 of them. Each error names its topic.
     pub failures: Vec<Error>,
+    /// The prefixes at which a restore has found a quota other than the backup's, and has left it.
+    pub kept_quotas: Vec<String>,
 }
 
 impl Transfer {

@@ -51,13 +51,13 @@ impl Admin {
                 match record {
                     Record::End => return Ok(None),
                     Record::Quota(quota) => {
-                        if self
-                            .quotas(&quota.prefix)
-                            .await?
-                            .iter()
-                            .all(|other| other.quota.prefix != quota.prefix)
+                        let existing = self.quotas(&quota.prefix).await?;
+                        match existing.into_iter().find(|other| other.quota.prefix == quota.prefix)
                         {
-                            self.set_quota(quota).await?;
+                            None => self.set_quota(quota).await?,
+                            Some(other) => transfer
+                                .kept_quotas
+                                .extend((other.quota != quota).then_some(quota.prefix)),
                         }
                     }
                     Record::Topic(topic, id) => {
