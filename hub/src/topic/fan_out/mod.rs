@@ -250,7 +250,12 @@ impl<S: Sink, T> FanOut<S, T> {
     }
 
     pub(super) fn handle_found(&mut self, source: Source, id: AttachmentId, found: Found) {
-        if let Some(recipient) = self.recipients.get_mut(&id) {
+        // A search cannot tell messages that retention has dropped meanwhile from those that do not match. So it is
+        // made again, after the gap.
+        let is_current = |recipient: &&mut Box<Recipient<S, T>>| {
+            matches!(source, Source::Values) || recipient.pace.next_id() >= self.first_id
+        };
+        if let Some(recipient) = self.recipients.get_mut(&id).filter(is_current) {
             recipient.take_found(id.handle, found, self.last_id);
         }
         let (running, waiting) = &mut self.sparse.get_or_insert_default().searches[source as usize];

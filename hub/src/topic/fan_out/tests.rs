@@ -103,3 +103,30 @@ fn a_read_that_retention_has_overtaken_ends_in_a_gap() {
     topic.handle_read(1, Vec::new());
     assert_eq!((sink.sent.take(), topic.delivered(id)), (vec![(vec![1], 6)], Some(5)));
 }
+
+#[test]
+fn a_search_that_retention_has_overtaken_ends_in_a_gap() {
+    let (mut topic, sink) = (topic(9), Connection::default());
+    let id = AttachmentId { channel_id: 1, handle: Handle(1) };
+    let selection = crate::topic::selection::Selection::new(&["a".parse().unwrap()]);
+    let plan = DeliveryPlan {
+        next_id: 1,
+        credit: u64::MAX,
+        takes_empty: true,
+        selection,
+        last_match: 9,
+        ..Default::default()
+    };
+    topic.insert(id, sink.clone(), plan, ());
+    topic.start(id);
+    topic.take_waits();
+
+    topic.set_first_id(6);
+    topic.handle_found(
+        Source::Log,
+        id,
+        Found { batches: vec![batch(9).sparse()], next_id: 10, is_dense: false },
+    );
+    assert_eq!(sink.sent.take(), [(vec![1], 1), (vec![1], 6)]);
+    assert!(matches!(&topic.take_waits()[..], [Wait::Search(search)] if search.ids == (6..10)));
+}
