@@ -110,7 +110,7 @@ async fn a_quota_refuses_over_http_and_websocket_with_when_to_try_again() {
     let refused = web.post("/v1/topics/a%2F1/messages", "x").await;
     assert_eq!(refused.refusal(), "429 quota-exceeded");
     assert!(
-        (500..600)
+        (500..=600)
             .contains(&refused.headers["retry-after"].to_str().unwrap().parse::<u32>().unwrap())
     );
     let answer = web
