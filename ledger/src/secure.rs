@@ -48,6 +48,10 @@ fn unusable(cause: impl fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidInput, format!("the certificates cannot be used: {cause}"))
 }
 
+// A panic cannot leave it half changed, and programs rely on a `Config` having these traits.
+impl std::panic::UnwindSafe for Tls {}
+impl std::panic::RefUnwindSafe for Tls {}
+
 impl Tls {
     /// Trusts the authorities in `authorities`, and shows `identity`, which is a chain and its key. All are PEM.
     ///
