@@ -46,7 +46,7 @@ pub(crate) async fn backup(args: BackupArgs) -> Result<()> {
     let (interrupted, path) = (process::shutdown_on_signal()?, args.file.as_path());
     let (admin, prefix) = (args.client.connect().await?.admin(), args.prefix.unwrap_or_default());
     let write = async {
-        if path == "-" {
+        if path.as_os_str() == "-" {
             ensure!(
                 !io::stdout().is_terminal(),
                 "a backup is not for a terminal; name a file, or use a pipe"
@@ -87,7 +87,7 @@ pub(crate) async fn backup(args: BackupArgs) -> Result<()> {
 
 pub(crate) async fn restore(args: RestoreArgs) -> Result<()> {
     let context = || format!("cannot restore all of {}", args.file.display());
-    let input: Box<dyn AsyncRead + Unpin> = match args.file.as_path() == "-" {
+    let input: Box<dyn AsyncRead + Unpin> = match args.file.as_os_str() == "-" {
         true => Box::new(tokio::io::stdin()),
         false => Box::new(File::open(&args.file).await.with_context(context)?),
     };
