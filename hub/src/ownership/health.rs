@@ -31,9 +31,10 @@ impl Readiness for Ownership {
 
 /// Keeps the hub's announcement up to date, and logs outages of the store.
 pub(super) async fn report(ownership: &Ownership) {
-    let (mut units, mut announced) = (ownership.units.subscribe(), None);
+    let mut announced = None;
     let (mut next_warning, mut has_warned) = (Instant::now() + FIRST_WARNING, false);
     loop {
+        let has_changed = ownership.has_changed.notified();
         let member = ownership.member();
         if announced.as_ref() != Some(&member) {
             announced = ownership.metadata.announce(member.to_stored()).await.ok().map(|()| member);
@@ -51,7 +52,7 @@ pub(super) async fn report(ownership: &Ownership) {
                 next_warning = Instant::now();
             }
         }
-        let _ = timeout(CHECK_INTERVAL, units.changed()).await;
+        let _ = timeout(CHECK_INTERVAL, has_changed).await;
     }
 }
 

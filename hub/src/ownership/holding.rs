@@ -17,7 +17,7 @@ const HANDOVER_PATIENCE: Duration = Duration::from_secs(15);
 pub(super) async fn hold(record: TopicRecord<'_>, held: &Arc<Held>, version: Version) {
     let TopicRecord { ownership, topic } = record;
     tracing::debug!(topic = topic.as_str(), hub = ownership.me.address, "acquired a topic");
-    ownership.units.send_modify(|units| *units += 1);
+    ownership.add_unit();
     ownership.unloaded_topics.set(ownership, topic, None);
     open_to_callers(record, Owned::Topic(held.clone()));
 
@@ -49,7 +49,7 @@ pub(super) async fn hold(record: TopicRecord<'_>, held: &Arc<Held>, version: Ver
     reason = unloaded(record, held) => (reason, None), };
     // Boxed, or every idle topic's task would keep the room that releasing takes.
     Box::pin(release(record, held, reason, successor)).await;
-    ownership.units.send_modify(|units| *units -= 1);
+    ownership.remove_unit();
 }
 
 pub(super) fn open_to_callers(TopicRecord { ownership, topic }: TopicRecord<'_>, owned: Owned) {

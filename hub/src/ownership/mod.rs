@@ -40,7 +40,7 @@ pub(crate) use records::{
 use shards::HeldShard;
 use sightings::Sightings;
 use slots::{Routing, Slots};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
@@ -82,7 +82,10 @@ pub(crate) struct Ownership {
     /// How many shards the cluster has, as last read. It changes once at most, from 0.
     shard_count: AtomicU32,
     /// How many *units* this hub holds: shards, and topics with a log of their own. They are what has a record.
-    units: watch::Sender<u64>,
+    units: AtomicU64,
+    /// The units or the announcement have changed. Unlike tokio's `watch`, it wakes its waiters in an order that a
+    /// simulation can repeat.
+    has_changed: Notify,
     /// How many of those are shards, and how many topics are loaded in them.
     shards: AtomicU32,
     residents: AtomicU64,
@@ -118,7 +121,8 @@ impl Ownership {
             environment: Arc::new(Environment::new(config, logs, metadata)),
             sightings: Sightings::default(),
             shard_count: AtomicU32::new(0),
-            units: watch::Sender::new(0),
+            units: AtomicU64::new(0),
+            has_changed: Notify::new(),
             shards: AtomicU32::new(0),
             residents: AtomicU64::new(0),
             is_drained: AtomicBool::new(false),
@@ -205,7 +209,7 @@ impl Ownership {
     /// Tells the others how this hub is now.
     pub(crate) async fn announce(&self) -> Result<(), StoreError> {
         // So that the regular report, which may be under way with the old value, looks again.
-        self.units.send_modify(|_| {});
+        self.has_changed.notify_waiters();
         self.metadata.announce(self.member().to_stored()).await
     }
 
@@ -223,7 +227,23 @@ impl Ownership {
     pub(crate) async fn hand_over(&self) {
         self.stopping.cancel();
         let _ = self.announce().await;
-        let _ = self.units.subscribe().wait_for(|units| *units == 0).await;
+        loop {
+            let has_changed = self.has_changed.notified();
+            if self.units.load(Relaxed) == 0 {
+                return;
+            }
+            has_changed.await;
+        }
+    }
+
+    fn add_unit(&self) {
+        self.units.fetch_add(1, Relaxed);
+        self.has_changed.notify_waiters();
+    }
+
+    fn remove_unit(&self) {
+        self.units.fetch_sub(1, Relaxed);
+        self.has_changed.notify_waiters();
     }
 
     /// It stays a member until now, or the others would fence it before its cursors are stored.
@@ -275,7 +295,7 @@ impl Ownership {
     /// This hub as it is now.
     pub(crate) fn member(&self) -> Member {
         let (shards, held) =
-            (self.shards.load(Relaxed), *self.units.borrow() + self.residents.load(Relaxed));
+            (self.shards.load(Relaxed), self.units.load(Relaxed) + self.residents.load(Relaxed));
         Member {
             hub: self.me.clone(),
             load: held + self.environment.traffic.load(self.environment.clock.now_micros()),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit};
 
 use super::replication::{Replication, Tenancy};
 use crate::{
@@ -70,7 +70,9 @@ pub(super) struct Pipeline {
     pub(super) state: Mutex<State>,
     pub(super) needs_repair: Notify,
     pub(super) has_doubts: Notify,
-    progress: watch::Sender<Progress>,
+    progress: Mutex<Progress>,
+    /// Unlike tokio's `watch`, it wakes its waiters in an order that a simulation can repeat.
+    has_progressed: Notify,
 }
 
 impl Pipeline {
@@ -83,7 +85,7 @@ impl Pipeline {
         length: u64,
         trusted_connections: u64,
     ) -> Arc<Self> {
-        let progress = watch::Sender::new(Progress { confirmed_end: segment.first, failure: None });
+        let progress = Mutex::new(Progress { confirmed_end: segment.first, failure: None });
         let state = Mutex::new(State {
             bookies: connect(&ledger, &segment.ensemble),
             replication: Replication::new(ledger.quorums, segment, absent),
@@ -101,6 +103,7 @@ impl Pipeline {
             needs_repair: Notify::new(),
             has_doubts: Notify::new(),
             progress,
+            has_progressed: Notify::new(),
         })
     }
 
@@ -132,13 +135,14 @@ impl Pipeline {
 
     /// Waits until the confirmed entries reach `end`, and returns where they end.
     pub(super) async fn confirmed_up_to(&self, end: EntryId) -> Result<EntryId> {
-        let mut progress = self.progress.subscribe();
-        let progress = progress.wait_for(|p| p.confirmed_end >= end || p.failure.is_some()).await;
-        match &*progress.expect("the sender is in self") {
-            Progress { confirmed_end, failure: Some(failure) } if *confirmed_end < end => {
-                Err(failure.clone())
+        loop {
+            let has_progressed = self.has_progressed.notified();
+            let Progress { confirmed_end, failure } = self.progress.lock().clone();
+            match failure {
+                _ if confirmed_end >= end => return Ok(confirmed_end),
+                Some(failure) => return Err(failure),
+                None => has_progressed.await,
             }
-            progress => Ok(progress.confirmed_end),
         }
     }
 
@@ -191,11 +195,12 @@ impl Pipeline {
         let mut state = self.state.lock();
         state.replication.abandon();
         state.refusal.get_or_insert_with(|| error.clone());
-        self.progress.send_modify(|progress| _ = progress.failure.get_or_insert(error));
+        self.progress.lock().failure.get_or_insert(error);
+        self.has_progressed.notify_waiters();
     }
 
     pub(super) fn has_failed(&self) -> bool {
-        self.progress.borrow().failure.is_some()
+        self.progress.lock().failure.is_some()
     }
 
     fn handle_outcome(self: &Arc<Self>, entry: EntryId, tenancy: Tenancy, outcome: Outcome) {
@@ -243,7 +248,8 @@ impl Pipeline {
             if self.role == Role::Owner {
                 self.ledger.confirm_up_to(confirmed_end);
             }
-            self.progress.send_modify(|progress| progress.confirmed_end = confirmed_end);
+            self.progress.lock().confirmed_end = confirmed_end;
+            self.has_progressed.notify_waiters();
         }
     }
 }

@@ -29,7 +29,7 @@ const HANDOVER_ROUNDS: u32 = 32;
 pub(in crate::ownership) async fn hold(record: TopicRecord<'_>, shard: Arc<HeldShard>) {
     let TopicRecord { ownership, topic: name } = record;
     tracing::debug!(shard = name.shard(), hub = ownership.me.address, "acquired a shard");
-    ownership.units.send_modify(|units| *units += 1);
+    ownership.add_unit();
     ownership.shards.fetch_add(1, Relaxed);
     let _counting = shard.unloaded_topics.start();
     holding::open_to_callers(record, Owned::Shard(shard.clone()));
@@ -88,7 +88,7 @@ pub(in crate::ownership) async fn hold(record: TopicRecord<'_>, shard: Arc<HeldS
     tokio::join!(close, record.mark_releasing());
     record.let_go(successor).await;
     ownership.shards.fetch_sub(1, Relaxed);
-    ownership.units.send_modify(|units| *units -= 1);
+    ownership.remove_unit();
 }
 
 async fn count_unloaded(ownership: &Ownership, shard: &HeldShard) {

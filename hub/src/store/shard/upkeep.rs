@@ -354,11 +354,10 @@ impl State {
                 recent: Slots::of(log.index.recent_from(first)),
             }
         });
-        ShardIndex {
-            covered: self.durable,
-            marks: self.marks.iter().copied().collect(),
-            logs: logs.collect(),
-        }
+        // In order, so that the same state is stored as the same bytes.
+        let mut logs: Vec<_> = logs.collect();
+        logs.sort_unstable_by_key(|log| log.id);
+        ShardIndex { covered: self.durable, marks: self.marks.iter().copied().collect(), logs }
     }
 
     /// What the log would take if it had only the entries that are needed, and an index of them.

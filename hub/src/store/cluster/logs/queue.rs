@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use crate::store::StoreError;
 
@@ -13,32 +13,30 @@ use crate::store::StoreError;
 const ENTRY_WEIGHT: usize = 256;
 
 struct Waiting {
-    /// The position of the first.
+    /// The position of the first. All before it are durable.
     first: u64,
     entries: VecDeque<(Bytes, OwnedSemaphorePermit)>,
     /// The entry here had better start a ledger.
     split: Option<u64>,
-}
-
-struct Progress {
-    durable_end: u64,
     failure: Option<StoreError>,
 }
 
 pub(super) struct Queue {
     waiting: Mutex<Waiting>,
     has_entry: Notify,
-    progress: watch::Sender<Progress>,
+    /// Unlike tokio's `watch`, it wakes its waiters in an order that a simulation can repeat.
+    has_progressed: Notify,
     /// A permit for each byte, shared by all logs.
     room: Arc<Semaphore>,
 }
 
 impl Queue {
     pub(super) fn new(end: u64, room: Arc<Semaphore>) -> Self {
+        let waiting = Waiting { first: end, entries: VecDeque::new(), split: None, failure: None };
         Self {
-            waiting: Mutex::new(Waiting { first: end, entries: VecDeque::new(), split: None }),
+            waiting: Mutex::new(waiting),
             has_entry: Notify::new(),
-            progress: watch::Sender::new(Progress { durable_end: end, failure: None }),
+            has_progressed: Notify::new(),
             room,
         }
     }
@@ -46,7 +44,7 @@ impl Queue {
     pub(super) fn push(&self, entry: Bytes) -> Result<u64, StoreError> {
         let weight = u32::try_from(entry.len() + ENTRY_WEIGHT).unwrap_or(u32::MAX);
         let mut waiting = self.waiting.lock();
-        self.check()?;
+        waiting.failure.clone().map_or(Ok(()), Err)?;
         let room = self.room.clone().try_acquire_many_owned(weight);
         waiting.entries.push_back((entry, room.map_err(|_| StoreError::Overloaded)?));
         self.has_entry.notify_one();
@@ -76,7 +74,7 @@ impl Queue {
     }
 
     pub(super) fn durable_end(&self) -> u64 {
-        self.progress.borrow().durable_end
+        self.waiting.lock().first
     }
 
     /// Declares the entries before `end` durable.
@@ -88,25 +86,29 @@ impl Queue {
         })?;
         waiting.entries.drain(..count as usize);
         waiting.first = end;
-        self.progress.send_modify(|progress| progress.durable_end = end);
+        self.has_progressed.notify_waiters();
         Ok(())
     }
 
     pub(super) fn fail(&self, error: StoreError) {
         let mut waiting = self.waiting.lock();
         waiting.entries.clear();
-        self.progress.send_modify(|progress| progress.failure = Some(error));
+        waiting.failure = Some(error);
+        self.has_progressed.notify_waiters();
     }
 
     /// Waits until the entry at `position` is durable, and returns the position after the last that is.
     pub(super) async fn durable(&self, position: u64) -> Result<u64, StoreError> {
-        let mut progress = self.progress.subscribe();
-        let _ = progress.wait_for(|p| p.durable_end > position || p.failure.is_some()).await;
-        let end = self.durable_end();
-        if end > position { Ok(end) } else { self.check().and(Err(StoreError::Closed)) }
-    }
-
-    fn check(&self) -> Result<(), StoreError> {
-        self.progress.borrow().failure.clone().map_or(Ok(()), Err)
+        loop {
+            let has_progressed = self.has_progressed.notified();
+            {
+                let waiting = self.waiting.lock();
+                if waiting.first > position {
+                    return Ok(waiting.first);
+                }
+                waiting.failure.clone().map_or(Ok(()), Err)?;
+            }
+            has_progressed.await;
+        }
     }
 }
