@@ -8,7 +8,8 @@ use owlpost::{Start, admin::Seek};
 /// Each of these names is in use for zones that are hours apart.
 const AMBIGUOUS_ZONES: [&str; 7] = ["ADT", "AST", "BST", "CST", "GST", "IST", "SST"];
 
-/// Reads `earliest`, `latest`, a message id or a [time](parse_time).
+/// Reads `earliest`, `latest`, a message id or a time. That is what `date -d` reads, or a span such as `2h ago`, and is
+/// in UTC unless it has a zone.
 pub fn parse_seek(text: &str, now: SystemTime) -> Result<Seek, String> {
     match (&*text.trim().to_lowercase(), text.trim().parse()) {
         ("earliest", _) => Ok(Seek::Earliest),
@@ -18,7 +19,7 @@ pub fn parse_seek(text: &str, now: SystemTime) -> Result<Seek, String> {
     }
 }
 
-/// Reads `earliest`, `latest`, `current`, a message id or a [time](parse_time).
+/// Reads `earliest`, `latest`, `current`, a message id or a time, as [`parse_seek`] does.
 pub fn parse_start(text: &str, now: SystemTime) -> Result<Start, String> {
     text.parse().or_else(|error: owlpost::Error| match text.trim().parse::<f64>() {
         Ok(_) => Err(error.message().into()),
@@ -28,8 +29,7 @@ pub fn parse_start(text: &str, now: SystemTime) -> Result<Start, String> {
     })
 }
 
-/// Reads what `date -d` does, and a span such as `2h ago`. A time with no zone is in UTC.
-pub fn parse_time(text: &str, now: SystemTime) -> Result<SystemTime, String> {
+fn parse_time(text: &str, now: SystemTime) -> Result<SystemTime, String> {
     let text = text.trim();
     let span = text.to_lowercase();
     if let Ok(length) = humantime::parse_duration(span.strip_suffix("ago").unwrap_or(&span)) {
