@@ -69,6 +69,14 @@ pub struct Header {
     pub(crate) ledger_bytes: u64,
 }
 
+impl Header {
+    /// The epoch of an owner whose record has this version. The fuzz targets open logs as an owner would.
+    #[doc(hidden)]
+    pub fn epoch_of(&self, version: super::Version) -> u64 {
+        self.epochs.of(version)
+    }
+}
+
 /// The store's level, as far as this hub has seen. To be behind is safe, since a level never falls.
 #[derive(Debug, Default)]
 pub(crate) struct KnownLevel(AtomicU8);

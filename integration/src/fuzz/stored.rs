@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Buf;
-use owlpost::{Client, Topic, admin::Page};
+use futures_util::future::join_all;
+use owlpost::{Client, Message, Topic, admin::Page};
 use owlpost_hub::{
     check::check,
     store::{
@@ -16,7 +17,7 @@ use owlpost_ledger::simulation::fuzz;
 use super::{Target, briefly, simulate};
 use crate::{
     Simulation,
-    fixture::{Fixture, ORDERS, payload},
+    fixture::{Fixture, ORDERS, TOPICS, level_2::SHOP, payload},
 };
 
 /// The input is a file's number, an offset, and the bytes to write there. No message may change.
@@ -68,24 +69,30 @@ pub(super) const BACKUP: Target = Target {
     },
     samples: || {
         simulate(async {
-            let (mut world, mut file) = (world(), Vec::new());
+            let (mut world, mut files) = (world(), TOPICS.map(|_| Vec::new()));
             world.start_hubs().await;
-            let admin = world.client().admin();
-            admin.upgrade().await.expect("the hubs are new");
-            admin.backup(ORDERS, &mut file, |_| {}).await.expect("the fixture is whole");
-            vec![file]
+            for (topic, file) in TOPICS.iter().zip(&mut files) {
+                world
+                    .client()
+                    .admin()
+                    .backup(topic, file, |_| {})
+                    .await
+                    .expect("the fixture is whole");
+            }
+            files.into()
         })
     },
 };
 
-/// The input is the last entry of a topic's log, past the checksums.
+/// The input is a topic's number, and the last entry of its log, past the checksums.
 pub(super) const LOG: Target = Target {
     name: "log",
-    run: |input| {
+    run: |mut input| {
+        let Ok(number) = input.try_get_u8() else { return };
         simulate(async {
             let mut world = world();
             let store = world.open_store().await;
-            let log = open_orders(&store).await;
+            let log = open_log(&store, number).await;
             let entry = Entry { watermark: 45, parts: &[input], urgency: Urgency::Ordinary };
             log.durable(log.append(entry).expect("room")).await.expect("durable");
             world.start_hubs_on(store).await.expect("the hubs join");
@@ -95,10 +102,13 @@ pub(super) const LOG: Target = Target {
     samples: || {
         simulate(async {
             let store = world().open_store().await;
-            let log = open_orders(&store).await;
             let mut entries = Vec::new();
-            for position in log.held().expect("it is open") {
-                entries.push(log.read(position, 1).await.expect("readable")[0].to_vec());
+            for number in 0..TOPICS.len() as u8 {
+                let log = open_log(&store, number).await;
+                for position in log.held().expect("it is open") {
+                    let entry = log.read(position, 1).await.expect("readable").remove(0);
+                    entries.push([&[number], &*entry].concat());
+                }
             }
             entries
         })
@@ -169,11 +179,13 @@ fn with_checksums(backup: &[u8]) -> Vec<u8> {
     backup
 }
 
-async fn open_orders(store: &EmbeddedStore) -> Arc<dyn Log> {
-    // The version of a write, as the hubs' epochs are, so that the next of them is higher.
-    let epoch = store.metadata().put("epoch", "".into(), None).await.expect("it is new");
-    let orders = Topic::new(ORDERS).expect("a valid name");
-    store.logs().open(&orders, epoch).await.expect("the log opens")
+async fn open_log(store: &EmbeddedStore, number: u8) -> Arc<dyn Log> {
+    let topic = Topic::new(TOPICS[usize::from(number) % TOPICS.len()]).expect("a valid name");
+    // From the version of a write, as the hubs' epochs are, so that the next of them is higher.
+    let version =
+        store.metadata().put(&format!("epoch {number}"), "".into(), None).await.expect("it is new");
+    let epoch = store.logs().header().await.expect("readable").epoch_of(version);
+    store.logs().open(&topic, epoch).await.expect("the log opens")
 }
 
 async fn keys(metadata: &dyn Metadata) -> Vec<String> {
@@ -184,18 +196,28 @@ async fn keys(metadata: &dyn Metadata) -> Vec<String> {
 
 async fn use_everything(client: &Client) {
     let admin = client.admin();
-    let subscribe = async {
-        let Ok(mut subscription) = client.subscribe(ORDERS, "acked 1").await else { return };
+    let subscribe = async |topic, name| {
+        let Ok(mut subscription) = client.subscribe(topic, name).await else { return };
         while let Ok(delivery) = subscription.recv().await {
             delivery.ack();
         }
     };
-    let list = async {
-        tokio::join!(
-            admin.topics(Page::default()),
-            admin.subscriptions(ORDERS, Page::default()),
-            admin.procedures(0)
-        )
+    let work = async {
+        let _ = admin.redrive(SHOP, "billing", None).await;
+        let Ok(worker) = client.queue(SHOP, "billing").await else { return };
+        while let Ok(job) = worker.recv().await {
+            job.ack();
+        }
     };
-    briefly(async { tokio::join!(subscribe, list, client.publish(ORDERS, "m")) }).await;
+    let touch = async |topic| {
+        let message = Message::new("m").with_subject("customer/6");
+        let _ = tokio::join!(
+            admin.subscriptions(topic, Page::default()),
+            client.get(topic, "state"),
+            client.publish(topic, message)
+        );
+    };
+    let list = async { tokio::join!(admin.topics(Page::default()), admin.procedures(0)) };
+    let read = async { tokio::join!(subscribe(ORDERS, "acked 1"), subscribe(SHOP, "sixes"), work) };
+    briefly(async { tokio::join!(read, list, join_all(TOPICS.map(touch))) }).await;
 }

@@ -183,9 +183,9 @@ impl Simulation {
         self.proxies[index].take().expect("the proxy is running").terminate().await;
     }
 
-    /// A world without hubs, whose segments are so small that a little data seals some.
+    /// A world without hubs, whose segments are so small that a little data seals some, and indexes its subjects.
     pub fn with_small_segments(seed: u64) -> Self {
-        let mut world = Self::without_hubs(seed, |_| {});
+        let mut world = Self::without_hubs(seed, |config| config.index_segment_bytes = 128);
         (world.store_config.segment_bytes, world.store_config.queue_bytes) = (8 << 10, 64 << 10);
         world
     }

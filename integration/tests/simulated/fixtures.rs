@@ -1,6 +1,6 @@
 //! What earlier versions stored still opens.
 
-use owlpost_integration::{fixture::Fixture, soon};
+use owlpost_integration::fixture::Fixture;
 
 #[tokio::test(start_paused = true)]
 async fn every_fixture_opens_whole() {
@@ -10,6 +10,6 @@ async fn every_fixture_opens_whole() {
     assert!(!Fixture::all().is_empty());
     for fixture in Fixture::all() {
         println!("{fixture:?}");
-        soon(fixture.check()).await;
+        fixture.check().await;
     }
 }

@@ -36,7 +36,10 @@ impl Cluster {
         let metadata = zookeeper.records.iter().map(|(id, record)| (id.0, record.0.clone()));
         let mut copies = Vec::new();
         for (bookie, held) in &self.0.bookies {
-            for (ledger, held) in held.ledgers.lock().iter() {
+            // A real bookie drops the entries of deleted ledgers by itself.
+            for (ledger, held) in
+                held.ledgers.lock().iter().filter(|(id, _)| zookeeper.records.contains_key(id))
+            {
                 copies.extend(held.entries.iter().map(|(entry, stored)| StoredCopy {
                     bookie: bookie.to_string(),
                     ledger: ledger.0,
