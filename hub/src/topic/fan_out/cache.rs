@@ -11,8 +11,9 @@ use std::{
 use owlpost_protocol::{Batch, MessageId};
 use parking_lot::Mutex;
 
-/// What a batch costs beyond its records: its frame's head, and its places in the map and the queue.
-const OVERHEAD_BYTES: usize = 256;
+/// What a batch costs beyond its records: its frame's head, and its places in the queue and in the map. Keys come in
+/// order, which leaves the map's nodes half full.
+const OVERHEAD_BYTES: usize = 192 + 2 * size_of::<Batch>();
 
 /// Forgets the oldest batch first, which suits a tail that is read soon after it is written.
 pub(crate) struct Cache {
