@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use owlpost::{Client, admin::Quota};
+use owlpost::{Client, ErrorKind, admin::Quota};
 
 use super::{Dice, Event, SECOND, Stage, Stored, Tag};
 use crate::Simulation;
@@ -46,8 +46,13 @@ async fn restore(
     if let Some(failure) = client.admin().restore(file, |_| {}).await?.failures.pop() {
         return Err(failure.into());
     }
+    let last_id = match client.admin().topic(topic).await {
+        // Faults can keep a topic from being created until after its backup.
+        Err(error) if error.kind() == ErrorKind::NotFound => 0,
+        info => info?.last_id,
+    };
     let (mut reader, mut log) = (client.read(topic).await?, Vec::new());
-    for _ in 0..client.admin().topic(topic).await?.last_id {
+    for _ in 0..last_id {
         let delivery = reader.recv().await?;
         log.push(Stored {
             id: delivery.id(),
@@ -75,5 +80,8 @@ async fn limit(stage: &Stage, mut dice: Dice) {
         }
     };
     stage.healed.run_until_cancelled(Box::pin(repeat)).await;
+    set(None, SECOND / 100).await;
+    // A request that was given up during the faults can still arrive, and bring the quota back.
+    tokio::time::sleep(3 * SECOND).await;
     set(None, SECOND / 100).await;
 }
