@@ -51,7 +51,9 @@ async fn main() -> std::io::Result<ExitCode> {
 }
 
 async fn run(args: &Args) -> std::io::Result<ExitCode> {
-    let owlpost = Owlpost::new(std::env::current_exe()?.with_file_name("owlpost-under-test"), &[]);
+    // The allocator gives free memory back late, and in steps of up to 100 MiB that would pass for a leak or hide one.
+    let program = std::env::current_exe()?.with_file_name("owlpost-under-test");
+    let owlpost = Owlpost::new("env", &["MIMALLOC_PURGE_DELAY=0", &program.to_string_lossy()]);
     let mut chaos = Chaos::start(
         &owlpost,
         args.seed,

@@ -23,6 +23,9 @@ const BOOKIE_SETTINGS: &[&str] =
 /// Far less than the crowds ask for.
 const BUFFERS: [&str; 2] = ["--max-buffered-size", "32MiB"];
 
+/// It is full within a round or two. A cache that is still filling looks like a leak, and would hide one.
+const CACHE: [&str; 2] = ["--cache-size", "8MiB"];
+
 /// Clients, a relay that can swallow their traffic, HAProxy, two proxies and three hubs.
 #[derive(Debug)]
 pub struct Chaos {
@@ -51,7 +54,7 @@ impl Chaos {
         let (directory, mut hubs, mut cluster) =
             (tempfile::tempdir().expect("a folder"), Vec::new(), None);
         // Retention removes what deleted topics have left.
-        let args = [&["--retention-interval", "2s"][..], &BUFFERS].concat();
+        let args = [&["--retention-interval", "2s"][..], &BUFFERS, &CACHE].concat();
         if zookeepers > 0 {
             let storage = cluster.insert(
                 LocalCluster::up_with(
