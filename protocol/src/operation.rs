@@ -417,12 +417,17 @@ pub struct Ack {
     pub subscriber: SubscriberId,
     /// The last message to acknowledge.
     pub position: Position,
+    /// Who made the position's attachment. If given, that attachment is made durable too, even by an owner
+    /// that had not heard of it.
+    pub holder: Option<HolderId>,
+    /// That holder's first attachment, by which it ranks. An administrator has none.
+    pub first: Option<AttachmentNumber>,
 }
 
 impl Ack {
     /// An ack up to and including `position`.
     pub fn new(topic: Topic, subscriber: SubscriberId, position: Position) -> Self {
-        Self { topic, subscriber, position }
+        Self { topic, subscriber, position, holder: None, first: None }
     }
 }
 

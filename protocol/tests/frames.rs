@@ -74,7 +74,14 @@ fn operation() -> impl Strategy<Value = Operation> {
     let read = any::<u64>().prop_map(|n| Operation::Read(Read::new(topic(), Start::Latest, n)));
     let unsubscribe = prop::option::of(number())
         .prop_map(move |n| Operation::Unsubscribe(Unsubscribe::new(topic(), subscriber(), n)));
-    prop_oneof![publish, attach, read, unsubscribe]
+    let ack = (any::<(u64, Option<u128>)>(), number(), prop::option::of(number())).prop_map(
+        move |((id, holder), number, first)| {
+            let mut ack = Ack::new(topic(), subscriber(), Position { id, number });
+            (ack.holder, ack.first) = (holder.map(HolderId), first);
+            Operation::Ack(ack)
+        },
+    );
+    prop_oneof![publish, attach, read, ack, unsubscribe]
 }
 
 proptest! {

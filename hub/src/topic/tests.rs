@@ -367,7 +367,7 @@ impl Owner {
                     return;
                 };
                 let position = Position { id, number: entry.record.latest.number };
-                let _ = self.subscriptions(|all| all.ack(&name(who), position));
+                let _ = self.subscriptions(|all| all.ack(&name(who), position, None));
             }
             Step::Detach(who) => self.subscriptions(|all| {
                 all.attachment(&name(who))

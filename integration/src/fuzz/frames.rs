@@ -150,12 +150,14 @@ pub(super) fn requests() -> WriteBuffer {
         worker.subscriber.clone(),
         DeadLetterRequest::Redrive(Some(1)),
     ));
+    let mut flush = Ack::new(topic.clone(), subscriber.clone(), Position { id: 1, number });
+    (flush.holder, flush.first) = (Some(attach.holder), Some(number));
     let operations = [
         Operation::Attach(attach.into()),
         Operation::Publish(Publish::new(topic.clone(), (&message()).into(), sequence)),
         Operation::Publish(keyed.expect("it is small")),
         Operation::Read(Read::new(topic.clone(), Start::Id(1), 999)),
-        Operation::Ack(Ack::new(topic.clone(), subscriber.clone(), Position { id: 1, number })),
+        Operation::Ack(flush),
         Operation::Attach(resume.into()),
         Operation::Publish(conditional),
         Operation::Attach(present.into()),

@@ -43,6 +43,25 @@ async fn losing_the_owner_costs_a_pause_and_nothing_else() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_flush_makes_a_takeover_final_though_the_owner_died_before_logging_it() {
+    let mut world = SimulatedCluster::start(1, |_| {}).await;
+    client_of(&world, 0, 30 * SECOND).publish("t", "").await.unwrap();
+    let (owner, [client, _]) = (world.owner("t").await.unwrap(), patient_clients(&world));
+    let take_over = || client.subscribe("t", "s").mode(Mode::CreateOrAttachOrKill);
+    let mut older = take_over().await.unwrap();
+    let delivery = older.recv().await.unwrap();
+
+    world.set_cut_from_bookies(owner, true);
+    let newer = take_over().await.unwrap();
+    world.crash(owner);
+    newer.flush().await.unwrap();
+
+    delivery.ack();
+    assert_eq!(older.flush().await.unwrap_err().kind(), ErrorKind::Superseded);
+    assert_eq!(take_over().await.unwrap().start_id(), 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_reboot_outage_leaves_no_loop_and_no_record() {
     for seed in seeds(5) {
         let mut world = SimulatedCluster::with_shards(0, seed, |_| {}).await;

@@ -192,6 +192,8 @@ fn encode_operation(operation: &Operation) -> Extension {
         Operation::Ack(ack) => Extension::Ack(wire::Ack {
             subscriber_id: ack.subscriber.to_bytes(),
             position: ack.position.into(),
+            holder: ack.holder.map(|holder| holder.0.into()),
+            first: ack.first.map(Into::into),
         }),
         Operation::Unsubscribe(unsubscribe) => Extension::Unsubscribe(wire::Unsubscribe {
             subscriber_id: unsubscribe.subscriber.to_bytes(),
@@ -289,6 +291,8 @@ impl Received {
                 topic: topic()?,
                 subscriber: SubscriberId::new(ack.subscriber_id)?,
                 position: ack.position.into(),
+                holder: ack.holder.map(|holder| HolderId(holder.into())),
+                first: ack.first.map(Into::into),
             }),
             Extension::Unsubscribe(unsubscribe) => Operation::Unsubscribe(Unsubscribe {
                 topic: topic()?,

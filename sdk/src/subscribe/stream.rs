@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use owlpost_protocol::{Attached, Batch, Operation, Position, RecordsIter, Ticket};
+use owlpost_protocol::{Ack, Attached, Batch, Operation, Position, RecordsIter, Ticket};
 use tokio::{sync::oneshot, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -150,6 +150,21 @@ impl MessageStream {
             if let Some(interruption) = interruption {
                 return Poll::Ready(Some(Err(interruption)));
             }
+        }
+    }
+
+    /// Adds what an owner needs to record the attachment, should a crash have lost it.
+    pub(super) fn name_holder(&self, ack: &mut Ack) {
+        if let Operation::Attach(attach) = &self.operation
+            && !self.attached.is_standby
+        {
+            ack.holder = Some(attach.holder);
+            ack.first = match attach.mode {
+                Mode::Admin => None,
+                // Its first number was only a place in line.
+                Mode::Standby => Some(self.attached.number),
+                _ => Some(self.first_number),
+            };
         }
     }
 

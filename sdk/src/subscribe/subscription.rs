@@ -220,14 +220,16 @@ impl Subscription {
         &self.stream.attached.preferences
     }
 
-    /// Waits until every ack made so far is durable. It works while the stream is interrupted too.
+    /// Waits until every ack made so far is durable, and the attachment with them. It works while the stream is
+    /// interrupted too.
     ///
     /// # Errors
     /// Those of [`Client::ack`].
     pub async fn flush(&self) -> Result<(), Error> {
         let Some(acks) = &self.stream.acks else { return Ok(()) };
         let made = acks.made();
-        let ack = Ack::new(self.topic.clone(), self.subscriber.clone(), acks.position());
+        let mut ack = Ack::new(self.topic.clone(), self.subscriber.clone(), acks.position());
+        self.stream.name_holder(&mut ack);
         self.stream.client.relay(Operation::Ack(ack)).await?;
         acks.confirm(made);
         Ok(())

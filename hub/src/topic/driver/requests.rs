@@ -88,7 +88,8 @@ pub(super) fn flow(serving: &mut Serving, channel_id: u64, flows: impl Iterator<
         let Some(holding) = serving.fan_out.grant(attachment, credit) else { continue };
         if let (Some(id), Some((subscriber, number))) = (acked, holding.clone()) {
             // Nobody waits for an answer. A flush would get the error.
-            let _ = serving.subscriptions(|all| all.ack(&subscriber, Position { id, number }));
+            let _ =
+                serving.subscriptions(|all| all.ack(&subscriber, Position { id, number }, None));
         }
         ids.push(attachment);
     }
@@ -267,10 +268,12 @@ fn settle(serving: &mut Serving, settle: &Settle) -> Result<Reply, Error> {
     Ok(Reply::Settled(refused))
 }
 
-fn ack(serving: &mut Serving, Ack { subscriber, position, .. }: &Ack) -> Result<Reply, Error> {
-    let holder = serving
-        .subscriptions(|all| all.ack(subscriber, *position).map(|()| all.attachment(subscriber)))?;
-    serving.fan_out.pump(holder.into_iter().collect());
+fn ack(serving: &mut Serving, ack: &Ack) -> Result<Reply, Error> {
+    let (subscriber, holder) = (&ack.subscriber, ack.holder.map(|id| (id, ack.first)));
+    let attachment = serving.subscriptions(|all| {
+        all.ack(subscriber, ack.position, holder).map(|()| all.attachment(subscriber))
+    })?;
+    serving.fan_out.pump(attachment.into_iter().collect());
     serving.recorder.flush(subscriber, Urgency::Bookkeeping)?;
     Ok(Reply::Done)
 }

@@ -21,8 +21,8 @@ pub(super) use context::{Context, Totals};
 pub(super) use effect::{Attaching, Attachment, Effect, Grant};
 pub(super) use filtering::Uncounted;
 use owlpost_protocol::{
-    Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, Filter, MessageId, Mode,
-    Position, Read, SubscriberId,
+    Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, Filter, HolderId, MessageId,
+    Mode, Position, Read, SubscriberId,
     admin::{Page, SubscriptionInfo},
 };
 pub(super) use shared::Outlet;
@@ -187,11 +187,12 @@ impl Subscriptions<'_> {
         &mut self,
         subscriber: &SubscriberId,
         position: Position,
+        holder: Option<(HolderId, Option<AttachmentNumber>)>,
     ) -> Result<(), Error> {
         if self.is_shared(subscriber) {
             return Err(other_kind(subscriber, true, "acks by position; settle each lease"));
         }
-        exclusive::ack(self, subscriber, position)
+        exclusive::ack(self, subscriber, position, holder)
     }
 
     pub(super) fn unsubscribe(

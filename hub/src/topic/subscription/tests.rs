@@ -141,7 +141,7 @@ fn a_takeover_goes_on_after_the_last_ack_even_on_a_full_disk() {
     let mut owner = Owner::new();
     let number = owner.hold(1).number;
     owner.log.is_full = true;
-    owner.subscriptions().ack(&name(), Position { id: 4, number }).unwrap();
+    owner.subscriptions().ack(&name(), Position { id: 4, number }, None).unwrap();
     assert_eq!(owner.effects.last(), Some(&Effect::Acked(id(1), 4)));
     assert_eq!(owner.hold(2).next_id, 5);
     assert_eq!(owner.endings(), [(id(1), Some(EndReason::Killed))]);
@@ -169,7 +169,7 @@ fn a_seek_ends_the_attachment_and_voids_its_acks() {
     let row = owner.subscriptions().seek(&name(), SeekTarget::Exactly(4)).unwrap();
     assert_eq!((row.info.passed_over, row.info.backlog, row.first_id), (Some(3), 7, 4));
     assert_eq!(owner.endings(), [(id(1), Some(EndReason::Repositioned))]);
-    let late = owner.subscriptions().ack(&name(), Position { id: 9, number });
+    let late = owner.subscriptions().ack(&name(), Position { id: 9, number }, None);
     assert_eq!(
         (late.unwrap_err().kind(), owner.subscriptions().floor()),
         (ErrorKind::Superseded, 3)

@@ -8,7 +8,8 @@ pub(super) mod standby;
 use std::{sync::Arc, time::Duration};
 
 use owlpost_protocol::{
-    Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, Mode, Position, SubscriberId,
+    Attach, Attached, AttachmentNumber, EndReason, Error, ErrorKind, HolderId, Mode, Position,
+    SubscriberId,
 };
 use rules::Occupancy;
 
@@ -18,7 +19,7 @@ use super::{
 };
 use crate::topic::{
     attachment::{AttachmentId, DeliveryPlan},
-    state::{Change, Subscription},
+    state::{Change, Holder, Subscription},
     timers::Timer,
 };
 
@@ -261,10 +262,12 @@ fn release(cx: &mut Context<'_>, subscriber: &SubscriberId, reason: Option<EndRe
     }
 }
 
+/// A flush names its `holder`, with that holder's first attachment.
 pub(super) fn ack(
     cx: &mut Context<'_>,
     subscriber: &SubscriberId,
     position: Position,
+    holder: Option<(HolderId, Option<AttachmentNumber>)>,
 ) -> Result<(), Error> {
     let deleted = |why| Error::new(ErrorKind::Deleted, why);
     let entry = cx.log.state().subscriptions().get(subscriber);
@@ -275,10 +278,16 @@ pub(super) fn ack(
             "the subscription has had no such attachment; was it restored from a backup?",
         ));
     }
-    if entry.record.judge_ack(position, cx.last_id)? {
-        cx.effects.extend(
-            entry.live.exclusive.attachment().map(|held| Effect::Acked(held.id, position.id)),
-        );
+    let moves_cursor = entry.record.judge_ack(position, cx.last_id)?;
+    let held = entry.live.exclusive.attachment().map(|held| held.id);
+    if let Some((id, first)) = holder
+        && let Some(record) =
+            entry.record.judge_flush(Holder { id, number: position.number }, first)?
+    {
+        cx.commit_lazily(subscriber, Change::Subscription(subscriber.clone(), record));
+    }
+    if moves_cursor {
+        cx.effects.extend(held.map(|id| Effect::Acked(id, position.id)));
         cx.commit_lazily(subscriber, Change::Cursor(subscriber.clone(), position.id));
     }
     Ok(())

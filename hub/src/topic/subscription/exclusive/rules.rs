@@ -131,15 +131,39 @@ impl Subscription {
         {
             next.move_cursor(position.id);
         }
-        if attach.holder != self.latest.id {
-            next.acks_from = number;
-        }
-        if attach.mode != Mode::Admin && attach.holder != self.newest.id {
-            let first = attach.ticket.and_then(|ticket| ticket.first).unwrap_or(number);
-            next.newest = Holder { id: attach.holder, number: first.min(number) };
-        }
-        next.latest = Holder { id: attach.holder, number };
+        let first = attach.ticket.and_then(|ticket| ticket.first).unwrap_or(number);
+        let first = (attach.mode != Mode::Admin).then_some(first);
+        next.set_latest(Holder { id: attach.holder, number }, first);
         Ok(next)
+    }
+
+    /// `first` is the holder's first attachment, unless it is an administrator.
+    fn set_latest(&mut self, holder: Holder, first: Option<AttachmentNumber>) {
+        if holder.id != self.latest.id {
+            self.acks_from = holder.number;
+        }
+        if let Some(first) = first.filter(|_| holder.id != self.newest.id) {
+            self.newest = Holder { id: holder.id, number: first.min(holder.number) };
+        }
+        self.latest = holder;
+    }
+
+    /// Judges a holder's flush, which promises that its attachment is durable. If an earlier owner made that
+    /// attachment and failed to log it, returns the subscription with it.
+    pub(super) fn judge_flush(
+        &self,
+        holder: Holder,
+        first: Option<AttachmentNumber>,
+    ) -> Result<Option<Self>, Error> {
+        if holder.number > self.latest.number {
+            let mut next = self.clone();
+            next.set_latest(holder, first);
+            Ok(Some(next))
+        } else if holder.id == self.latest.id {
+            Ok(None)
+        } else {
+            Err(Error::new(ErrorKind::Superseded, "another holder has attached since"))
+        }
     }
 
     /// The first message to deliver to a holder that has `received` some without acknowledging them.

@@ -197,7 +197,7 @@ impl Context<'_> {
             return Ok(None);
         }
         // After a seek the ack no longer counts, which is no reason to refuse the messages.
-        let _ = super::ack(self, &write.subscriber, write.acked);
+        let _ = super::ack(self, &write.subscriber, write.acked, None);
         let (subscriber, cursor) = (
             write.subscriber.to_string(),
             self.record(&write.subscriber).ok_or_else(ended)?.cursor,

@@ -105,6 +105,28 @@ fn the_newer_holder_wins_even_if_a_crash_lost_its_record() {
 }
 
 #[test]
+fn a_flush_records_a_lost_attachment_or_fails_if_the_older_holder_is_back() {
+    let mut owner = Owner::new();
+    let older = owner.attach(1, KILL, None).unwrap();
+    let logged = owner.subscription.clone().unwrap();
+    let newer = Holder { id: HolderId(2), number: owner.attach(2, KILL, None).unwrap() };
+    let lost = owner.subscription.take().unwrap();
+    assert_eq!(lost.judge_flush(newer, Some(newer.number)), Ok(None));
+    assert_eq!(logged.judge_flush(newer, Some(newer.number)), Ok(Some(lost)));
+
+    owner.restart();
+    owner.subscription = logged.judge_flush(newer, None).unwrap();
+    assert_eq!(owner.ack(5, older), Err(ErrorKind::Superseded));
+    assert!(owner.attach(1, KILL, Some(older)).is_ok(), "an administrator kills nobody");
+
+    owner.restart();
+    owner.subscription = Some(logged);
+    owner.attach(1, KILL, Some(older)).unwrap();
+    let refusal = owner.subscription.unwrap().judge_flush(newer, Some(newer.number)).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Superseded);
+}
+
+#[test]
 fn a_resume_never_creates_nor_joins_a_recreated_subscription() {
     let mut owner = Owner::new();
     let first = owner.attach(1, KILL, None).ok();
