@@ -111,8 +111,8 @@ fn a_flush_records_a_lost_attachment_or_fails_if_the_older_holder_is_back() {
     let logged = owner.subscription.clone().unwrap();
     let newer = Holder { id: HolderId(2), number: owner.attach(2, KILL, None).unwrap() };
     let lost = owner.subscription.take().unwrap();
-    assert_eq!(lost.judge_flush(newer, Some(newer.number)), Ok(None));
-    assert_eq!(logged.judge_flush(newer, Some(newer.number)), Ok(Some(lost)));
+    assert_eq!(lost.judge_flush(newer, Some(newer.number)).unwrap(), None);
+    assert_eq!(logged.judge_flush(newer, Some(newer.number)).unwrap(), Some(lost));
 
     owner.restart();
     owner.subscription = logged.judge_flush(newer, None).unwrap();
