@@ -90,7 +90,8 @@ async fn run(args: &Args) -> std::io::Result<ExitCode> {
     Ok(if violations == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Compares each gauge's peaks in the earlier and the later half of `readings`.
+/// Compares each gauge's range in the earlier and the later half of `readings`. A leak lifts both ends of it. A bookie
+/// that is late to compact, because it was killed, lifts only the top.
 fn count_leaks(readings: &[Vec<Gauge>]) -> usize {
     if readings.len() < MIN_READINGS {
         println!("The run is too short to tell whether memory, descriptors and disk stay flat.");
@@ -98,15 +99,31 @@ fn count_leaks(readings: &[Vec<Gauge>]) -> usize {
     }
     let halves: [_; 2] = readings.split_at(readings.len() / 2).into();
     let is_leak = |(index, gauge): &(usize, &Gauge)| {
-        let [earlier, later] =
-            halves.map(|half| half.iter().map(|all| all[*index].value).max().unwrap_or(0));
-        let has_grown = later > earlier + gauge.play;
+        let [(low, high), (later_low, later_high)] = halves.map(|half| {
+            let values = half.iter().map(|all| all[*index].value);
+            (values.clone().min().unwrap_or(0), values.max().unwrap_or(0))
+        });
+        let has_grown = later_low > low + gauge.play && later_high > high + gauge.play;
         let verdict = if has_grown { "violation, it grows" } else { "flat" };
         println!(
-            "{}: at most {earlier} in the third quarter and {later} in the last: {verdict}",
+            "{}: {low} to {high} in the third quarter, {later_low} to {later_high} in the last: {verdict}",
             gauge.name
         );
         has_grown
     };
     readings[0].iter().enumerate().filter(is_leak).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steady_growth_is_a_leak_and_a_late_compaction_is_not() {
+        let leaks = |values: [u64; MIN_READINGS]| {
+            count_leaks(&values.map(|value| vec![Gauge { name: "disk MiB", value, play: 64 }]))
+        };
+        assert_eq!(leaks([240, 260, 280, 300, 320, 340, 360, 380]), 1);
+        assert_eq!(leaks([270, 280, 230, 290, 330, 260, 290, 380]), 0);
+    }
 }
