@@ -101,12 +101,13 @@ async fn zookeeper_restarts_after_the_clients_session_has_expired() {
     let victim = ensembles(&client, writer.id()).await[0][0].clone();
     write_through(&writer, async {
         cluster.kill("zookeeper").await;
+        // This waits out the timeout, which is longer than a session lasts. A client that has yet to
+        // notice the outage would begin to replace the bookie, and its writer then waits for ZooKeeper.
+        let error = client.metadata(writer.id()).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ZooKeeperUnavailable, "{error}");
         cluster.kill(&victim).await;
     })
     .await;
-    // This waits out the timeout, which is longer than a session lasts.
-    let error = client.metadata(writer.id()).await.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::ZooKeeperUnavailable, "{error}");
 
     cluster.start("zookeeper").await;
     let end = write_until(&client, &writer, 20_000, 2).await;
