@@ -6,6 +6,7 @@ import { dead } from "./dead.js";
 import { badge, byId, fill, link, make } from "./dom.js";
 import { explain } from "./format.js";
 import { messages } from "./messages.js";
+import { quotas } from "./quotas.js";
 import { client, setToken, token } from "./session.js";
 import { survey, takeSurvey } from "./survey.js";
 import { topic } from "./topic.js";
@@ -18,7 +19,17 @@ import { values } from "./values.js";
 
 /** @type {Map<string, View>} */
 const VIEWS = new Map(
-  Object.entries({ topics, topic, messages, values, dead, hubs, procedures, procedure }),
+  Object.entries({ topics, topic, messages, values, dead, quotas, hubs, procedures, procedure }),
+);
+
+/** The tab of each view that is not about topics. */
+const TABS = new Map(
+  Object.entries({
+    quotas: "quotas",
+    hubs: "hubs",
+    procedures: "procedures",
+    procedure: "procedures",
+  }),
 );
 
 /** @type {View} */
@@ -59,7 +70,7 @@ function showView() {
   byId("title").replaceChildren(make("span", {}, ...title));
   byId("view").replaceChildren(make("div", {}, ...content));
   document.title = `${byId("title").textContent} – Owlpost`;
-  const part = view === "hubs" ? "#hubs" : view.startsWith("procedure") ? "#procedures" : "#topics";
+  const part = `#${TABS.get(view) ?? "topics"}`;
   byId("views")
     .querySelectorAll("a")
     .forEach((tab) => (tab.ariaCurrent = tab.hash === part ? "page" : null));

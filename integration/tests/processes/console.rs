@@ -1,6 +1,9 @@
 //! The console, in Chromium.
 
-use owlpost::{Message, admin::Task};
+use owlpost::{
+    Message,
+    admin::{Quota, Task},
+};
 use owlpost_integration::Balancer;
 use serde_json::json;
 
@@ -86,6 +89,9 @@ async fn names_stay_text_and_fit_a_phone_and_the_token_can_be_given_and_taken_ba
         .await
         .unwrap();
     client.admin().run(Task::Move(name.parse().unwrap(), standalone.hub().into())).await.unwrap();
+    let mut quota = Quota::new(&name);
+    (quota.max_topics, quota.max_subscriptions) = (Some(1), Some(2));
+    client.admin().set_quota(quota).await.unwrap();
 
     let page = Operator::at(standalone.server.http_address(), "").await;
     page.devtools(
@@ -114,6 +120,11 @@ async fn names_stay_text_and_fit_a_phone_and_the_token_can_be_given_and_taken_ba
         );
     };
     page.sees("td .name", "w␣").await;
+    page.choose("Quotas").await;
+    page.sees("td", "1 of 2").await;
+    page.sees("td .bad", "1 of 1").await;
+    assert_eq!(page.texts("td .bad").await.len(), 1);
+    check().await;
     for view in
         ["Topics", "<img", "Current values", "Hubs", "Procedures", "Topics", "<img", "Messages"]
     {

@@ -24,10 +24,10 @@ pub(super) fn for_clients() -> Router {
 
 pub(super) fn console() -> Router {
     macro_rules! scripts {
-    ($($name:literal),*) => {
-        [$((concat!("/status/", $name), include_str!(concat!("../../status/", $name)))),*]
-    };
-}
+        ($($name:literal),*) => {
+            [$((concat!("/status/", $name), include_str!(concat!("../../status/", $name)))),*]
+        };
+    }
     let scripts = scripts!(
         "api.js",
         "chart.js",
@@ -40,6 +40,7 @@ pub(super) fn console() -> Router {
         "message-table.js",
         "messages.js",
         "publish.js",
+        "quotas.js",
         "session.js",
         "subscriptions.js",
         "survey.js",
