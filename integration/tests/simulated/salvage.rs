@@ -140,6 +140,43 @@ async fn wherever_a_bit_flips_it_is_noticed_and_all_that_is_not_named_is_salvage
 }
 
 #[tokio::test(start_paused = true)]
+async fn without_an_index_a_last_message_is_named_or_doubted_and_few_are_made_up() {
+    let world = Simulation::start(1, |_| {}).await;
+    world.client().publish("before", "m").await.unwrap();
+    for id in 1..COUNT {
+        world.client().publish("t", payload(id)).await.unwrap();
+    }
+    // The third is there because damage to the very last write would pass for a torn one.
+    for (topic, text) in [("before", "<neighbour>"), ("t", &payload(COUNT)), ("after", "m")] {
+        world.client().publish(topic, text.to_owned()).await.unwrap();
+    }
+    let find = |bytes: &[u8], part: &[u8]| bytes.windows(part.len()).rposition(|it| it == part);
+    let mut all = written(&world.disk);
+    let (file, content) = (0..all.len())
+        .find_map(|file| Some((file, find(&all[file].1, payload(COUNT).as_bytes())?)))
+        .unwrap();
+    let whole = all[file].1.clone();
+    // An entry's header has 32 bytes, and ends with the topic's last id.
+    let header = find(&whole[..content], &COUNT.to_le_bytes()).unwrap() - 24;
+
+    let flipped = (0..32 * 8).map(|bit| {
+        let mut bytes = whole.clone();
+        bytes[header + bit / 8] ^= 1 << (bit % 8);
+        bytes
+    });
+    let mut zeroed = whole.clone();
+    zeroed[find(&whole, b"<neighbour>").unwrap()..content].fill(0);
+    for bytes in flipped.chain([zeroed]) {
+        all[file].1 = bytes;
+        let report = check(&disk_of(&all), None).await.unwrap();
+        let losses = report.losses.iter().filter(|(topic, _)| topic.as_str() == "t");
+        let is_named = losses.flat_map(|(_, loss)| &loss.messages).any(|ids| ids.contains(&COUNT));
+        assert!(is_named || report.damage[0].ends_with("without being named"), "{report:?}");
+        assert!(report.messages < 1000, "{report:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_missing_segment_loses_only_its_own_entries_and_a_store_in_use_is_refused() {
     let mut damaged = written(&stopped_store().await);
     let index = damaged

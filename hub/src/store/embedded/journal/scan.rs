@@ -1,6 +1,6 @@
 //! Finds every entry that is whole in a data directory, without trusting its indexes and without changing it.
 
-use std::{collections::BTreeMap, io, ops::Range};
+use std::{cmp::Ordering, collections::BTreeMap, io, ops::Range};
 
 use bytes::Bytes;
 
@@ -163,6 +163,28 @@ impl Scan {
         log
     }
 
+    /// Without an index, only a damaged entry's own header can tell that it was the last of its log. That header may
+    /// be what is damaged, so it counts only as far as it fits the log. Says whether it accounts for all of `place`.
+    fn note_damaged_entry(&mut self, bytes: &[u8], place: &Range<usize>) -> bool {
+        let Some((header, length)) = unchecked_entry(&bytes[place.start..]) else { return false };
+        let (entries, (end, known)) =
+            self.logs.get(&header.log).map_or((&[][..], (0, 0)), |log| (&log.entries, log.end));
+        let fits = match header.position.cmp(&end) {
+            // It must fill a hole between the entries that are whole.
+            Ordering::Less => entries
+                .binary_search_by_key(&header.position, |found| found.position)
+                .is_err_and(|index| index > 0 || header.position == 0),
+            Ordering::Equal => {
+                // Each message takes at least a byte.
+                let fits = (known..=known + place.len() as u64).contains(&header.watermark);
+                self.note_end(header.log, end + 1, if fits { header.watermark } else { known });
+                fits
+            }
+            Ordering::Greater => false,
+        };
+        fits && length == place.len()
+    }
+
     /// Says whether it is sealed.
     fn add_segment(
         &mut self,
@@ -232,15 +254,9 @@ impl Scan {
             self.note_end(header.log, header.position + 1, header.watermark).entries.push(found);
         }
         for place in walk.unreadable {
-            // Without an index, only the entry's own header can tell that it was the last of its log.
-            let claimed = unchecked_entry(&bytes[place.start..])
-                .map(|(header, _)| header)
-                .filter(|_| spans.is_none());
-            let end_of =
-                |header: &EntryHeader| self.logs.get(&header.log).map_or((0, 0), |log| log.end);
-            let claimed = claimed.filter(|header| header.position <= end_of(header).0);
-            let is_known =
-                spans.is_some() || claimed.is_some() || place.len() <= COMMIT_HEADER_BYTES;
+            let is_known = spans.is_some()
+                || self.note_damaged_entry(bytes, &place)
+                || place.len() <= COMMIT_HEADER_BYTES;
             let doubt = if is_known {
                 ""
             } else {
@@ -251,14 +267,6 @@ impl Scan {
                 place.len(),
                 place.start
             ));
-            if let Some(header) = claimed.filter(|header| header.position == end_of(header).0) {
-                let known = end_of(&header).1;
-                self.note_end(
-                    header.log,
-                    header.position + 1,
-                    header.watermark.clamp(known, known + MAX_ENTRY_BYTES as u64),
-                );
-            }
         }
 
         Ok(spans.is_some())
