@@ -7,8 +7,8 @@ use bytes::{BufMut, Bytes};
 use owlpost::{Client, Dialer, SeededRandom, Transport};
 use owlpost_protocol::{
     admin::{
-        AdminReply, AdminRequest, DeadLetterRequest, Page, ProcedureRequest, Seek, Task, TopicInfo,
-        TopicRequest,
+        AdminReply, AdminRequest, DeadLetterRequest, Import, Page, ProcedureRequest, Quota, Seek,
+        Task, TopicInfo, TopicRequest,
     },
     codec::WriteBuffer,
     frame::{
@@ -16,6 +16,7 @@ use owlpost_protocol::{
         stock::StockFrame,
         stock_hub::{StockAnswer, StockCall},
     },
+    session::{SessionAttach, SessionEnd, SessionState, SessionWrite},
     *,
 };
 use tokio::io::AsyncWriteExt;
@@ -39,8 +40,8 @@ pub(super) const CODEC: Target = Target {
         let _ = StockAnswer::decode(frame);
     },
     samples: || {
-        let buffers = [requests(), stock_requests(), answers(), stock_answers()];
-        buffers.into_iter().flat_map(WriteBuffer::into_frames).map(Vec::from).collect()
+        let buffers = all_requests().into_iter().chain([answers(), stock_answers()]);
+        buffers.flat_map(WriteBuffer::into_frames).map(Vec::from).collect()
     },
 };
 
@@ -111,7 +112,12 @@ fn message() -> Message {
     Message::from("hello").with_property("k", "v")
 }
 
-pub(super) fn requests() -> WriteBuffer {
+/// What clients send, a connection's worth each.
+pub(super) fn all_requests() -> [WriteBuffer; 4] {
+    [requests(), session_requests(), operator_requests(), stock_requests()]
+}
+
+fn requests() -> WriteBuffer {
     let ((topic, subscriber), number) = (name(), AttachmentNumber::new(1, 1));
     let mut attach = Attach::new(topic.clone(), subscriber.clone(), HolderId(1));
     (attach.credit, attach.preferences.window, attach.preferences.bound) = (999, Some(5), Some(5));
@@ -172,10 +178,67 @@ pub(super) fn requests() -> WriteBuffer {
         Operation::Unsubscribe(Unsubscribe::new(topic.clone(), subscriber, None)),
         Operation::Admin(AdminRequest::Procedure(deletion).into()),
     ];
+    connection(operations)
+}
+
+/// What a proxy sends for an MQTT client.
+fn session_requests() -> WriteBuffer {
+    let ((topic, subscriber), number) = (name(), AttachmentNumber::new(1, 1));
+    let mut open = Attach::new(topic.clone(), subscriber.clone(), HolderId(1));
+    (open.mode, open.credit) = (Mode::CreateOrAttachOrKill, 999);
+    open.session = Some(SessionAttach::Open { is_clean: false, is_transient: false });
+    let state = SessionState { settings: "settings".into(), progress: "progress".into() };
+    let groups = vec![SubscriberId::new("$share/g/a/+").expect("valid")];
+    let mut resume = open.clone();
+    (resume.ticket, resume.filters) =
+        (Some(Ticket::new(number, Some(number))), Filter::new("a/#").into_iter().collect());
+    resume.session = Some(SessionAttach::Resume(state, groups));
+    let end = SessionEnd { sends_will: true, expiry: Some(Duration::from_secs(1)), sent_until: 1 };
+    let mut write = Publish::new(topic, (&message()).into(), None);
+    write.session = Some(Box::new(SessionWrite {
+        subscriber,
+        holder: open.holder,
+        serial: 1,
+        acked: Position { id: 1, number },
+        progress: Some("more".into()),
+        end: Some(end),
+    }));
+    connection([
+        Operation::Attach(open.into()),
+        Operation::Attach(resume.into()),
+        Operation::Publish(write),
+    ])
+}
+
+fn operator_requests() -> WriteBuffer {
+    let ((topic, _), new) = (name(), Topic::new("new").expect("valid"));
+    let mut quota = Quota::new("t");
+    (quota.max_bytes, quota.max_topics, quota.max_subscriptions) = (Some(999), Some(1), Some(1));
+    (quota.max_message_rate, quota.max_byte_rate) = (Some(1), Some(9));
+    quota.retention.max_age = Some(Duration::from_secs(1));
+    let import = Import { id: 1, offset: 0, part: "part".into(), is_last: false };
+    let requests = [
+        AdminRequest::Topic(topic.clone(), TopicRequest::Export(Bytes::new())),
+        AdminRequest::Topic(new.clone(), TopicRequest::Import(import)),
+        AdminRequest::Topic(new, TopicRequest::AbandonImport(1)),
+        AdminRequest::Topic(topic.clone(), TopicRequest::SetRetention(quota.retention)),
+        AdminRequest::SetQuota(quota),
+        AdminRequest::Quotas("t".into()),
+        AdminRequest::QuotaUse { address: "hub:1".into(), refresh: true },
+        AdminRequest::Upgrade,
+    ];
+    let publish = Operation::Publish(Publish::new(topic, (&message()).into(), None));
+    connection(
+        requests.map(|request| Operation::Admin(request.into())).into_iter().chain([publish]),
+    )
+}
+
+fn connection(operations: impl IntoIterator<Item = Operation>) -> WriteBuffer {
     let route = Route { should_claim: true, tried: vec!["hub:1".into()], via: vec![7] };
+    let request = |operation| ClientFrame::Request(operation, route.clone(), None);
     let frames = [ClientFrame::Hello(Hello::new(Duration::from_secs(1)))]
         .into_iter()
-        .chain(operations.map(|operation| ClientFrame::Request(operation, route.clone(), None)))
+        .chain(operations.into_iter().map(request))
         .chain([
             ClientFrame::Flows(vec![Flow { handle: Handle(2), credit: 9, acked: Some(1) }]),
             ClientFrame::Detach(Handle(5), None),
@@ -185,7 +248,7 @@ pub(super) fn requests() -> WriteBuffer {
     buffer
 }
 
-pub(super) fn stock_requests() -> WriteBuffer {
+fn stock_requests() -> WriteBuffer {
     let (name, preferences, mut buffer) = (name(), Preferences::default(), WriteBuffer::default());
     let calls = [
         StockCall::Create(&name, &preferences),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::BufMut;
+use owlpost::{ErrorKind, Message};
 use tokio::io::AsyncWriteExt;
 
 use super::{Target, briefly, frames, simulate};
@@ -17,44 +18,27 @@ const UPGRADE: &str = "GET /v1/ws HTTP/1.1\r\nHost: localhost\r\nUpgrade: websoc
 /// Its check is wrong, which the parser finds out last.
 const EVENT_ID: &str = "1-1.1-1.1-1.1-ff-00000000";
 
+const TRACE_PARENT: &str = "00-11111111111111111111111111111111-2222222222222222-01";
+
+/// Mutation hardly ever spells a route or a field, so each needs a sample.
+const REQUESTS: &str = include_str!("samples/http.txt");
+/// An empty line ends a sample.
+const COMMANDS: &str = include_str!("samples/websocket.txt");
+
 pub(super) const NATIVE: Target = Target {
     name: "native",
     run: |input| simulate(send(&[Simulation::PROXY, Simulation::HUBS[0]], input)),
-    samples: || [frames::requests(), frames::stock_requests()].map(frames::stream).into(),
+    samples: || frames::all_requests().map(frames::stream).into(),
 };
 
 pub(super) const HTTP: Target = Target {
     name: "http",
     run: |input| simulate(send(&Simulation::WEB[..1], input)),
     samples: || {
-        let subscription = "topics/t/subscriptions/s";
-        let requests = [
-            ("POST", "topics/t%2F1/messages".into(), "hello".into()),
-            ("GET", "topics/t/events?from=2".into(), String::new()),
-            ("GET", format!("{subscription}/events?mode=kill&window=1&bound=2"), String::new()),
-            ("GET", format!("{subscription}/events?resume={EVENT_ID}"), String::new()),
-            ("POST", format!("{subscription}/ack"), format!(r#"{{"event_id":"{EVENT_ID}"}}"#)),
-            ("DELETE", subscription.into(), String::new()),
-            ("GET", "admin/topics?prefix=t&after=a&limit=5".into(), String::new()),
-            (
-                "POST",
-                format!("admin/{subscription}/seek"),
-                r#"{"to":"2026-01-02T03:04:05Z"}"#.into(),
-            ),
-            ("PUT", "admin/topics/t/retention".into(), r#"{"max_age_seconds":1.5}"#.into()),
-            ("POST", "admin/topics/t/move".into(), r#"{"to":"hub-b:1"}"#.into()),
-            ("POST", "admin/procedures/1/bypass".into(), r#"{"force":true}"#.into()),
-        ];
         let version_two =
             b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0caaaabbbbccddGET /metrics HTTP/1.0\r\n\r\n";
-        let text = |(method, path, body): (&str, String, String)| {
-            let length = body.len();
-            format!(
-                "{PROXY_HEADER}{method} /v1/{path} HTTP/1.1\r\nHost: localhost\r\n\
-                 Origin: http://localhost\r\nIdempotency-Key: k\r\nContent-Length: {length}\r\n\r\n{body}"
-            )
-        };
-        requests.map(text).map(Vec::from).into_iter().chain([version_two.into()]).collect()
+        let requests = REQUESTS.replace("EVENT_ID", EVENT_ID);
+        requests.lines().map(request).chain([version_two.into()]).collect()
     },
 };
 
@@ -72,19 +56,27 @@ pub(super) const WEBSOCKET: Target = Target {
         }
         simulate(send(&Simulation::WEB[..1], &bytes));
     },
-    samples: || {
-        let commands = r#"{"op":"subscribe","ref":1,"topic":"t","subscription":"s","from":1,"window":2,"expiry_seconds":1.5}
-{"op":"publish","topic":"t","text":"a","properties":{"k":{"base64":"AA=="}},"idempotency_key":"k"}
-{"op":"ack","topic":"t","subscription":"s","event_id":"EVENT_ID"}
-{"op":"detach","ref":1}
-{"op":"unsubscribe","topic":"t","subscription":"s"}
-{"op":"token","token":"a.b.c"}"#;
-        vec![commands.replace("EVENT_ID", EVENT_ID).into()]
-    },
+    samples: || COMMANDS.replace("EVENT_ID", EVENT_ID).split("\n\n").map(Vec::from).collect(),
 };
+
+/// A line of [`REQUESTS`] as it is sent.
+fn request(line: &str) -> Vec<u8> {
+    let (method, rest) = line.split_once(' ').expect("a method and a path");
+    let (path, body) = rest.split_once(' ').unwrap_or((rest, ""));
+    let length = body.len();
+    format!(
+        "{PROXY_HEADER}{method} /v1/{path} HTTP/1.1\r\nHost: localhost\r\n\
+         Origin: http://localhost\r\nIdempotency-Key: k\r\ntraceparent: {TRACE_PARENT}\r\n\
+         Content-Length: {length}\r\n\r\n{body}"
+    )
+    .into()
+}
 
 pub(super) async fn send(addresses: &[&str], input: &[u8]) {
     let world = Simulation::start(1, |_| {}).await;
+    // So that the samples' reads and pulls have something to find.
+    let (client, value) = (world.client(), Message::new("m").with_subject("a/b").retained());
+    client.publish("t", value).await.expect("it is stored");
     for address in addresses {
         let dialer = world.network.host(Simulation::CLIENTS);
         let mut connection = dialer.dial(address).await.expect("it listens");
@@ -95,8 +87,9 @@ pub(super) async fn send(addresses: &[&str], input: &[u8]) {
         briefly(tokio::io::copy(&mut connection, &mut tokio::io::sink())).await;
     }
     let client = world.client();
-    let receipt = client.publish("the next client's", "m").await;
-    // The input may have drained every hub, as an operator can.
+    let Err(error) = client.publish("the next client's", "m").await else { return };
+    // The input may have drained every hub or set a quota on all topics, as an operator can.
     let hubs = client.admin().hubs().await.expect("the hubs answer");
-    assert!(receipt.is_ok() || hubs.iter().any(|hub| hub.is_drained), "{receipt:?}");
+    let is_drained = hubs.iter().any(|hub| hub.is_drained);
+    assert!(is_drained || error.kind() == ErrorKind::QuotaExceeded, "{error:?}");
 }

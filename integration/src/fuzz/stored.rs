@@ -20,6 +20,9 @@ use crate::{
     fixture::{Fixture, ORDERS, TOPICS, level_2::SHOP, payload},
 };
 
+/// Far more than the fixture has, or than its largest entry could hold.
+const MAX_MESSAGES: u64 = 100_000;
+
 /// The input is a file's number, an offset, and the bytes to write there. No message may change.
 pub(super) const SEGMENTS: Target = Target {
     name: "segments",
@@ -29,28 +32,28 @@ pub(super) const SEGMENTS: Target = Target {
 
             let Ok(store) = world.try_open_store().await else { return };
             let Ok(()) = world.start_hubs_on(store).await else { return };
-            let Some(Ok(mut reader)) = briefly(world.client().read(ORDERS)).await else { return };
-            for id in 1.. {
-                let Some(Ok(delivery)) = briefly(reader.recv()).await else { return };
-                assert_eq!((delivery.id(), &**delivery.payload()), (id, &*payload(id)));
-            }
+            read_orders(&world.client(), |_| false).await;
         });
     },
     samples: || (0..8).map(|file| vec![file, file * 3, 40, 0xff]).collect(),
 };
 
-/// The same input. What is salvaged must be whole, and must open.
+/// The same input. What is salvaged must be whole and must open, and no message may change unless it is named as lost.
 pub(super) const SALVAGE: Target = Target {
     name: "salvage",
     run: |input| {
         simulate(async {
             let Some(damaged) = damaged_world(input) else { return };
             let mut world = Simulation::without_hubs(1, |_| {});
-            let Ok(_) = check(&damaged.disk, Some(Arc::new(world.disk.clone()))).await else {
+            let Ok(report) = check(&damaged.disk, Some(Arc::new(world.disk.clone()))).await else {
                 return;
             };
             assert!(check(&world.disk, None).await.expect("it is readable").is_whole());
+            assert!(report.messages < MAX_MESSAGES, "{report:?}");
             world.start_hubs().await;
+            let losses = report.losses.iter().filter(|(topic, _)| topic.as_str() == ORDERS);
+            let lost: Vec<_> = losses.flat_map(|(_, loss)| &loss.messages).collect();
+            read_orders(&world.client(), |id| lost.iter().any(|ids| ids.contains(&id))).await;
             use_everything(&world.client()).await;
         });
     },
@@ -192,6 +195,15 @@ async fn keys(metadata: &dyn Metadata) -> Vec<String> {
     let mut keys = metadata.list("").await.expect("listable");
     keys.sort();
     keys
+}
+
+async fn read_orders(client: &Client, is_lost: impl Fn(u64) -> bool) {
+    let Some(Ok(mut reader)) = briefly(client.read(ORDERS)).await else { return };
+    for id in 1.. {
+        let Some(Ok(delivery)) = briefly(reader.recv()).await else { return };
+        assert_eq!(delivery.id(), id);
+        assert!(is_lost(id) || **delivery.payload() == *payload(id), "message {id} has changed");
+    }
 }
 
 async fn use_everything(client: &Client) {

@@ -13,6 +13,7 @@ pub(super) const TOKENS: Target = Target {
     name: "tokens",
     run: |input| {
         let _ = Keys::default().add("fuzzed", input);
+        let _ = Keys::default().add_published("fuzzed", input);
         let Some(token) = str::from_utf8(input).ok().and_then(|text| Token::new(text).ok()) else {
             return;
         };
@@ -24,7 +25,13 @@ pub(super) const TOKENS: Target = Target {
     samples: || {
         let key = "-----BEGIN PUBLIC KEY-----\nMCowBQYDK2VwAyEA\
             AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=\n-----END PUBLIC KEY-----\n";
-        vec![signed().expose().into(), key.into()]
+        let number = "A".repeat(43);
+        let set = format!(
+            r#"{{"keys":[{{"kty":"OKP","crv":"Ed25519","kid":"a","use":"sig","x":"{number}"}},
+            {{"kty":"EC","crv":"P-256","kid":"b","x":"{number}","y":"{number}"}},
+            {{"kty":"RSA","alg":"RS256","kid":"c","n":"{number}","e":"AQAB"}}]}}"#
+        );
+        vec![signed().expose().into(), key.into(), set.into()]
     },
 };
 
@@ -37,6 +44,9 @@ pub(super) const COMMAND: Target = Target {
             "[hub]\nzookeeper = [\"a:1\", \"b:2\"]\nliveness-timeout = \"4s\"\n",
             "[proxy]\nallow-origin = [\"https://a.example\"]\nmax-buffered-size = \"1.5GiB\"\n",
             "[admin]\nto = \"2026-01-02T03:04:05Z\"\n[sub]\nfrom = 7\n[pub]\nproperty = [\"a=b\"]\n",
+            "[work]\nbackoff = \"1s\"\nhold = true\nfilter = [\"a/+\"]\n[check]\nsalvage = \"new\"\n",
+            "[admin]\nstored = \"unlimited\"\nmax-age = \"7d\"\n[token]\nsubject = [\"a/#\"]\n",
+            r#"{"subject":"a/b","retain":true,"properties":{"k":{"base64":"AA=="}},"text":"a"}"#,
         ];
         files.map(Vec::from).into()
     },
